@@ -1,0 +1,78 @@
+"""Checkpoints, through Orbax. A step's folder gets its name only once it is complete."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from orbax.checkpoint import checkpoint_managers as policies
+
+from plm_jax.errors import TrainingError, UserError
+from plm_jax.settings import CheckpointSettings
+
+logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure at length, and then raises it
+
+
+def saved_steps(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
+
+
+def saved_shapes(checkpoint: Path) -> Any:
+    with _reading(checkpoint) as checkpointer:
+        tree = checkpointer.metadata(checkpoint.absolute() / "state").item_metadata.tree
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def restore(checkpoint: Path, shapes: Any) -> Any:
+    """Loads the part of a checkpoint that `shapes` describes, placed as it says, whatever mesh saved it."""
+    placement = ocp.checkpoint_utils.construct_restore_args(shapes)
+    with _reading(checkpoint) as checkpointer:
+        arguments = ocp.args.PyTreeRestore(shapes, restore_args=placement, partial_restore=True)
+        return checkpointer.restore(checkpoint.absolute() / "state", args=arguments)
+
+
+@contextlib.contextmanager
+def _reading(checkpoint: Path) -> Iterator[Any]:
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            yield checkpointer
+    except Exception as error:  # Orbax and TensorStore raise many types
+        raise UserError(
+            f"{checkpoint} cannot be loaded: {str(error.__cause__ or error)[:300]}\n"
+            "If it is damaged, move it out of the run folder, and the checkpoint before it will be used."
+        ) from None
+
+
+class Saver:
+    """Saves in the background. A failure surfaces at the next save, or on closing, and fails the run."""
+
+    def __init__(self, folder: Path, settings: CheckpointSettings, protected: Sequence[int]) -> None:
+        keep: list[Any] = [policies.LatestN(settings.keep), policies.CustomSteps(protected)]
+        if settings.keep_every:
+            keep.append(policies.EveryNSteps(settings.keep_every))
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=policies.AnyPreservationPolicy(keep), cleanup_tmp_directories=True
+        )
+        self._folder = folder
+        self._manager = ocp.CheckpointManager(folder.absolute(), options=options)
+
+    def save(self, step: int, state: Any) -> None:
+        with self._reporting():
+            self._manager.save(step, args=ocp.args.Composite(state=ocp.args.PyTreeSave(state)), force=True)
+
+    def close(self) -> None:
+        with self._reporting():
+            self._manager.close()
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise TrainingError(
+                f"Saving a checkpoint in {self._folder} failed: {str(error)[:300]}\n"
+                "Earlier checkpoints are intact. Make room or mend the disk, and run the same command again."
+            ) from error

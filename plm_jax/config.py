@@ -1,0 +1,148 @@
+"""From a preset or YAML file, the files it extends and `key=value` overrides to one validated `Config`."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from plm_jax.errors import UserError
+from plm_jax.settings import Config, parse
+
+_PACKAGE = Path(__file__).parent
+PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+_WHOLE_VALUES = ("data.train", "data.eval")  # their mappings are keyed by paths, which may hold dots
+_ALTERNATIVES = {"steps": "epochs", "epochs": "steps", "init": "branch", "branch": "init"}
+_NULLS = ("", "~", "null", "none")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    value: Any
+    origin: str | None  # file and line
+    from_preset: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A config, with what its makers typed: that tells a choice from a preset's default."""
+
+    config: Config
+    typed: frozenset[str]
+    origins: Mapping[str, str]
+
+
+def presets() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Request:
+    path = _locate(str(name), Path())
+    entries = {"out": _Entry(f"runs/{path.stem}", None, from_preset=True)}
+    for layer in [*_layers(path, ()), {key: _Entry(value, None) for key, value in flatten(overrides)}]:
+        for key in layer:
+            entries.pop(_ALTERNATIVES.get(key, ""), None)
+        entries |= layer
+    origins = {key: entry.origin for key, entry in entries.items() if entry.origin}
+    config = parse(Config, nest({key: entry.value for key, entry in entries.items()}), origins=origins)
+    return Request(config, frozenset(key for key, entry in entries.items() if not entry.from_preset), origins)
+
+
+def parse_overrides(arguments: list[str]) -> dict[str, Any]:
+    """Values stay text until their key's type is known, so `out=007` and `data.text=no` mean what they say."""
+    overrides: dict[str, Any] = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key:
+            raise UserError(f"'{argument}' is not of the form key=value. Write no spaces around '='.")
+        if text.startswith(("[", "{")):
+            overrides[key] = _value(_compose(text, argument), argument)
+        else:
+            overrides[key] = None if text.lower() in _NULLS else text
+    return overrides
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and key not in _WHOLE_VALUES:
+            yield from flatten(value, f"{key}.")
+        else:
+            yield key, os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _locate(name: str, folder: Path) -> Path:
+    if (folder / name).is_file():
+        return folder / name
+    if name in presets():
+        return PRESETS / f"{name}.yaml"
+    hint = "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, presets(), 1))
+    raise UserError(f"'{folder / name}' is neither a config file nor a preset ({', '.join(presets())}).{hint}")
+
+
+def _layers(path: Path, children: tuple[Path, ...]) -> list[dict[str, _Entry]]:
+    """The settings of each file in the `extends` chain, oldest ancestor first."""
+    if path.resolve() in children:
+        raise UserError(f"{path} extends itself. Remove one `extends` from: {', '.join(map(str, children))}.")
+    layer: dict[str, _Entry] = {}
+    for key, node, line in _walk(_compose(path.read_bytes(), str(path)), path, ""):
+        origin = f"{path}, line {line}"
+        if key in layer:
+            raise UserError(f"{origin}: '{key}' is set twice. Keep one.")
+        layer[key] = _Entry(_value(node, origin), origin, from_preset=path.parent == PRESETS)
+    if (parent := layer.pop("extends", None)) is None:
+        return [layer]
+    return [*_layers(_locate(str(parent.value), path.parent), (*children, path.resolve())), layer]
+
+
+def _compose(text: str | bytes, origin: str) -> yaml.Node | None:
+    try:
+        return yaml.compose(text, Loader=yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{origin}, line {line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise UserError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _walk(node: yaml.Node | None, path: Path, prefix: str) -> Iterator[tuple[str, yaml.Node, int]]:
+    if not isinstance(node, yaml.MappingNode):
+        raise UserError(f"{path} must hold `key: value` lines, such as `extends: fast`.")
+    for name, value in node.value:
+        key = f"{prefix}{name.value}"
+        if isinstance(value, yaml.MappingNode) and key not in _WHOLE_VALUES and key.count(".") < 3:
+            yield from _walk(value, path, f"{key}.")
+        else:
+            yield key, value, name.start_mark.line + 1
+
+
+def _value(node: yaml.Node | None, origin: str, depth: int = 0) -> Any:
+    if depth > 3:
+        raise UserError(f"{origin}: this value is nested more deeply than any setting.")
+    if isinstance(node, yaml.MappingNode):
+        return {str(name.value): _value(value, origin, depth + 1) for name, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, origin, depth + 1) for item in node.value]
+    assert isinstance(node, yaml.ScalarNode)
+    return None if not node.style and node.value.lower() in _NULLS else node.value
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        section = nested
+        for part in sections:
+            section = section.setdefault(part, {})
+            if not isinstance(section, dict):
+                raise UserError(f"'{key}' cannot be set, because '{part}' was given a single value. Remove one.")
+        section[name] = value
+    return nested

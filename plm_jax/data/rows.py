@@ -1,0 +1,139 @@
+"""Packed rows of running text. A row is a stretch of one shard, with each document in it framed as [CLS] ... [SEP]."""
+
+import bisect
+import contextlib
+from typing import Literal
+
+import numpy as np
+
+from plm_jax.data.batches import FILLER, Fields, Picks
+from plm_jax.data.corpus import Corpus
+from plm_jax.data.store import OFFSET, Shard, mapped
+from plm_jax.data.tokenizer import Vocabulary
+from plm_jax.data.workers import in_parallel
+from plm_jax.files import write_bytes
+
+Cut = Literal["full", "full-sentences", "doc-sentences"]
+_FRAME = 2  # tokens around each document of a row
+_NOTHING = np.zeros(0, OFFSET)
+
+
+class Rows:
+    def __init__(self, corpus: Corpus, seq_len: int, cut: Cut, *, train: bool, words: bool = False) -> None:
+        sources = [store.train for _, store in corpus.train] if train else [corpus.held_out]
+        self._seq_len, self._vocabulary = seq_len, corpus.tokenizer.vocabulary
+        shards = [shard for source in sources for shard in source]
+        self._tokens, self._documents = [s.tokens for s in shards], [s.documents for s in shards]
+        self._indexes = [_cached_index(shard, seq_len, cut) for shard in shards]
+        self._words = _word_bits(shards, corpus) if words else None
+
+        # Rows are numbered through all shards of all sources.
+        self._shard_starts = np.cumsum([0, *(len(index) - 1 for index in self._indexes)])
+        self._source_starts = self._shard_starts[np.cumsum([0, *map(len, sources)])]
+        self.sizes: list[int] = np.diff(self._source_starts).tolist()
+        given = [source.weight for source, _ in corpus.train if source.weight] if train else []
+        self.weights: list[float] = given or list(self.sizes)
+
+    def build(self, picks: Picks) -> Fields:
+        """`ids` and `segments`, and `word_starts` if words were asked for; each [rows, seq_len]."""
+        real = np.flatnonzero(picks.example != FILLER)
+        numbers = self._source_starts[picks.source[real]] + picks.example[real]
+        shards = self._shard_starts.searchsorted(numbers, side="right") - 1
+
+        tokens, words, cuts, row_starts, shifts = [_NOTHING], [_NOTHING], [_NOTHING], [], []
+        filled = 0
+        for shard, row in zip(shards.tolist(), (numbers - self._shard_starts[shards]).tolist(), strict=True):
+            (start, first), (end, last) = self._indexes[shard][row : row + 2].tolist()
+            tokens.append(self._tokens[shard][start:end])
+            cuts.append(self._documents[shard][first:last])
+            if self._words:
+                words.append(np.unpackbits(self._words[shard][start // 8 : end // 8 + 1])[start % 8 :][: end - start])
+            row_starts.append(filled)
+            shifts.append(filled - start)
+            filled += end - start
+
+        document_starts = np.concatenate(cuts) + np.repeat(np.array(shifts, OFFSET), list(map(len, cuts[1:])))
+        edges = np.unique(np.concatenate([document_starts, [*row_starts, filled]]))
+        rows = real[np.searchsorted(row_starts, edges[:-1], side="right") - 1]
+        shape = len(picks.example), self._seq_len
+        fields, body = frame(np.concatenate(tokens, dtype=np.int32), np.diff(edges), rows, shape, self._vocabulary)
+        if self._words:
+            fields["word_starts"] = np.ones(shape, bool)
+            fields["word_starts"][body] = np.concatenate(words)
+        return fields
+
+
+def frame(
+    tokens: np.ndarray, lengths: np.ndarray, rows: np.ndarray, shape: tuple[int, int], vocabulary: Vocabulary
+) -> tuple[Fields, np.ndarray]:
+    """Lays consecutive pieces of `tokens` into their `rows`, which ascend. Also returns where the tokens went."""
+    framed = lengths + _FRAME
+    offsets = np.cumsum(framed) - framed
+    first_of_row = rows.searchsorted(rows)
+    starts = rows * shape[1] + offsets - offsets[first_of_row]
+
+    # Runs of equal values: the padding before each piece, the piece, and at last the final padding.
+    runs = np.diff(np.stack([starts, starts + framed], axis=1).ravel(), prepend=0, append=shape[0] * shape[1])
+    values = np.zeros(len(runs), np.int32)
+    values[1::2] = np.arange(len(rows)) - first_of_row + 1
+    segments = np.repeat(values, runs)
+
+    body = segments > 0
+    body[starts] = body[starts + framed - 1] = False
+    ids = np.full(len(body), vocabulary.pad, np.int32)
+    ids[body], ids[starts], ids[starts + framed - 1] = tokens, vocabulary.cls, vocabulary.sep
+    return {"ids": ids.reshape(shape), "segments": segments.reshape(shape)}, body.reshape(shape)
+
+
+def row_starts(sentences: np.ndarray, documents: np.ndarray, seq_len: int, cut: Cut) -> np.ndarray:
+    """The token at which each row begins, and then the number of tokens.
+
+    Lengths are measured in slots: a token's slot is its offset plus the frames of the documents before it.
+    """
+    room, tokens = seq_len - _FRAME, int(documents[-1])
+    document_slots = documents + _FRAME * np.arange(len(documents))
+    if cut == "full":
+        slots = np.arange(0, document_slots[-1], room)
+        document = document_slots.searchsorted(slots, side="right") - 1
+        return np.unique(np.append(np.minimum(slots - _FRAME * document, documents[document + 1]), tokens))
+
+    def boundaries(offsets: np.ndarray) -> tuple[memoryview, ...]:
+        """Each offset, the slots used by what ends there, and the slot of what begins there."""
+        ending, beginning = (offsets + _FRAME * (documents.searchsorted(offsets, side) - 1) for side in _SIDES)
+        return offsets.astype(np.int64).data, ending.data, beginning.data
+
+    preferred = [boundaries(documents)] if cut == "doc-sentences" else []
+    preferred.append(boundaries(sentences))
+    starts, start, slot = [0], 0, 0
+    while start < tokens:
+        for offsets, ending, beginning in preferred:
+            last = bisect.bisect_right(ending, slot + room) - 1
+            if offsets[last] > start:
+                start, slot = offsets[last], beginning[last]
+                break
+        else:  # a sentence longer than a row
+            start, slot = start + room, slot + room
+        starts.append(start)
+    return np.array(starts)
+
+
+_SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
+
+
+def _cached_index(shard: Shard, seq_len: int, cut: Cut) -> np.ndarray:
+    """For each row, and for the shard's end: its first token, and the first document that begins at or after it."""
+    path = shard.folder / f"rows-{cut}-{seq_len}.bin"
+    if not path.exists():
+        starts = row_starts(shard.sentences, shard.documents, seq_len, cut)
+        index = np.stack([starts, shard.documents.searchsorted(starts)], axis=1).astype(OFFSET)
+        with contextlib.suppress(OSError):  # a read-only store works, and only starts more slowly
+            write_bytes(path, index.tobytes())
+        if not path.exists():
+            return index
+    return mapped(path, OFFSET).reshape(-1, 2)
+
+
+def _word_bits(shards: list[Shard], corpus: Corpus) -> list[np.ndarray]:
+    missing = [(Shard(shard.folder), corpus.tokenizer) for shard in shards if not (shard.folder / "words.bin").exists()]
+    list(in_parallel("Finding words", Shard.mark_words, missing))
+    return [mapped(shard.folder / "words.bin", "u1") for shard in shards]

@@ -1,0 +1,174 @@
+"""The quick pass over a corpus: read every file once, and keep its documents in parts of a few megabytes.
+
+Faults in the files surface here, before any long work. Duplicates, held-out documents and the tokenizer's sample are
+then chosen from the parts, and all cores can tokenize them however the text was spread over files.
+"""
+
+import collections
+import dataclasses
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from pyarrow import feather
+
+from plm_jax.data.readers import File, read_documents
+from plm_jax.data.segment import sentences
+from plm_jax.data.workers import in_parallel, runs_of
+from plm_jax.files import atomically, read_record, write_record
+from plm_jax.settings import Source
+
+PART_BYTES = 4_000_000
+_JOB_BYTES = 2_000_000  # on disk, where text is often compressed
+_BUCKET_DOCUMENTS = 1_000_000  # hashes in memory at once
+_SAMPLE_CHARACTERS = 20_000  # a long document is sampled in stretches of this length
+
+
+class Fate(enum.IntEnum):
+    TRAIN = 0
+    HELD_OUT = 1
+    DUPLICATE = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    path: Path
+    first: int  # its first document's number in the whole corpus
+    documents: int
+    size: int
+    fates_path: Path
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        return feather.read_table(self.path, columns=[name], use_threads=False)[0]
+
+    def fates(self) -> np.ndarray:
+        return np.fromfile(self.fates_path, np.uint8, self.documents, offset=self.first)
+
+    def texts(self, fate: Fate) -> list[str]:
+        return self.column("text").filter(self.fates() == fate).to_pylist()
+
+    def size_of(self, fate: Fate) -> int:
+        return int(self.column("size").to_numpy()[self.fates() == fate].sum())
+
+
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    source: Source
+    parts: list[Part]
+    formats: dict[str, int]  # files read in each
+
+
+def stage(folder: Path, sources: Sequence[tuple[Source, list[File]]]) -> list[Staged]:
+    jobs = [
+        (folder / f"{index}-{run.start}", source, files[run])
+        for index, (source, files) in enumerate(sources)
+        for run in runs_of([file.size for file in files], _JOB_BYTES)
+    ]
+    staged = {id(source): Staged(source, [], collections.Counter()) for source, _ in sources}
+    first = 0
+    for record, (job_folder, source, _) in zip(in_parallel("Reading", _stage_files, jobs), jobs, strict=True):
+        staged[id(source)].formats.update(record["formats"])
+        for number, (documents, size) in enumerate(record["parts"]):
+            staged[id(source)].parts.append(Part(job_folder / str(number), first, documents, size, folder / "fates"))
+            first += documents
+    return list(staged.values())
+
+
+def _stage_files(target: Path, source: Source, files: list[File]) -> dict:
+    formats: collections.Counter[str] = collections.Counter()
+
+    def batches() -> Iterator[list[bytes]]:
+        batch, size = [], 0
+        for file in files:
+            kind, documents = read_documents(file, source)
+            formats[kind] += 1
+            for document in documents:
+                batch.append(document.encode(errors="replace"))  # JSON can spell half a surrogate pair
+                if (size := size + len(batch[-1])) >= PART_BYTES:
+                    yield batch
+                    batch, size = [], 0
+        if batch:
+            yield batch
+
+    if not target.exists():
+        with atomically(target) as folder:
+            folder.mkdir()
+            parts = [_write_part(folder / str(number), batch) for number, batch in enumerate(batches())]
+            write_record(folder / "job.json", {"formats": formats, "parts": parts})
+    return read_record(target / "job.json")
+
+
+def _write_part(path: Path, texts: list[bytes]) -> tuple[int, int]:
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64, len(texts))
+    sizes = np.fromiter(map(len, texts), np.int64, len(texts))
+    table = pa.table({"hash": hashes, "size": sizes, "text": pa.array(texts, pa.string())})
+    feather.write_feather(table, path, compression="lz4")
+    return len(texts), int(sizes.sum())
+
+
+def drop_duplicates(folder: Path, staged: Sequence[Staged]) -> np.ndarray:
+    """Returns every document's fate, mapped from disk. Of equal documents the first stays, across all sources.
+
+    Hashes are spread over bucket files and compared one bucket at a time, so memory does not grow with the corpus.
+    """
+    parts = [part for source in staged for part in source.parts]
+    documents = sum(part.documents for part in parts)
+    buckets = [folder / f"bucket-{number}" for number in range(math.ceil(documents / _BUCKET_DOCUMENTS))]
+    for bucket in buckets:
+        bucket.write_bytes(b"")
+    for run in runs_of([part.documents for part in parts], _BUCKET_DOCUMENTS):
+        hashes = np.concatenate([part.column("hash").to_numpy() for part in parts[run]])
+        pairs = np.stack([hashes, np.arange(len(hashes), dtype=np.uint64) + parts[run][0].first], axis=1)
+        homes = hashes % len(buckets)
+        for number, bucket in enumerate(buckets):
+            with bucket.open("ab") as file:
+                file.write(pairs[homes == number].tobytes())
+    fates = np.memmap(folder / "fates", np.uint8, "w+", shape=documents)
+    for bucket in buckets:
+        hashes, numbers = np.fromfile(bucket, np.uint64).reshape(-1, 2).T
+        fates[np.delete(numbers, np.unique(hashes, return_index=True)[1])] = Fate.DUPLICATE
+        bucket.unlink()
+    return fates
+
+
+def hold_out_all(source: Staged, fates: np.ndarray) -> None:
+    for part in source.parts:
+        own = fates[part.first : part.first + part.documents]
+        own[own == Fate.TRAIN] = Fate.HELD_OUT
+
+
+def hold_out(source: Staged, fates: np.ndarray, budget: float) -> None:
+    """Holds out about `budget` bytes of whole documents: those of lowest hash, so file order plays no part.
+
+    A document larger than the budget is taken only if there is no other, and never if it is the only one.
+    """
+    fields = np.dtype([("excess", np.int64), ("hash", np.uint64), ("size", np.int64), ("number", np.int64)])
+    chosen, available = np.zeros(0, fields), 0
+    for part in source.parts:
+        own = np.empty(part.documents, fields)
+        own["hash"], own["size"] = part.column("hash").to_numpy(), part.column("size").to_numpy()
+        own["excess"], own["number"] = np.maximum(own["size"] - budget, 0), part.first + np.arange(part.documents)
+        own = own[part.fates() == Fate.TRAIN]
+        available += len(own)
+        chosen = np.concatenate([chosen, own])
+        chosen = chosen[np.lexsort([chosen["hash"], chosen["excess"]])]
+        chosen = chosen[np.cumsum(chosen["size"]) - chosen["size"] < budget]
+    chosen = chosen[(chosen["excess"] == 0) | (np.arange(len(chosen)) == 0)]
+    fates[chosen["number"][: max(0, available - 1)]] = Fate.HELD_OUT
+
+
+def sample_sentences(part: Part, language: str, share: float) -> list[str]:
+    """An evenly spaced `share` of the part's training text."""
+    sample: list[str] = []
+    owed = 0.0
+    for text in part.texts(Fate.TRAIN):
+        for start in range(0, len(text), _SAMPLE_CHARACTERS):
+            stretch = text[start : start + _SAMPLE_CHARACTERS]
+            if (owed := owed + share * len(stretch)) > 0:
+                owed -= len(stretch)
+                sample += sentences(stretch, language)
+    return [sentence.removeprefix(" ") for sentence in sample]

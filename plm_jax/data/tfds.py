@@ -1,0 +1,79 @@
+"""TensorFlow Datasets, read file by file without TensorFlow."""
+
+import functools
+import importlib
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from plm_jax.data.tables import text_column, texts_of
+from plm_jax.errors import UserError
+from plm_jax.settings import Source
+
+
+@functools.cache
+def _library() -> Any:
+    import tensorflow_datasets as tfds
+
+    # Left alone, TFDS asks Google Cloud Storage about every name, even that of a local data set.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
+    return tfds
+
+
+def tfds_files(name: str, source: Source) -> list[tuple[Path, range]]:
+    """The files of the source's split, with the records that the split takes from each."""
+    tfds = _library()
+    try:
+        if Path(name, "dataset_info.json").is_file():
+            builder = tfds.builder_from_directory(name)
+        else:
+            importlib.import_module("tensorflow_datasets.text")  # registers glue, c4, wikipedia and others
+            builder = tfds.builder(name)
+        if not builder.is_prepared():
+            download = tfds.download.DownloadConfig(try_download_gcs=False)
+            builder.download_and_prepare(download_config=download, file_format="array_record")
+        pieces = builder.info.splits[source.split].file_instructions
+    except Exception as error:  # builders raise whatever their downloaders and parsers do
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(
+            f"tfds:{name}: {reason} Check the name and the split, or build the data set with `tfds build`. "
+            "It is looked for in TFDS_DATA_DIR, or else in ~/tensorflow_datasets."
+        ) from None
+    return [(Path(piece.filename), range(piece.skip, piece.skip + piece.num_examples)) for piece in pieces]
+
+
+def read_tfds(path: Path, records: range, wanted: str | None) -> Iterator[str]:
+    tfds = _library()
+    info = tfds.builder_from_directory(path.parent).info
+    names = [name for name, feature in info.features.items() if isinstance(feature, tfds.features.Text)]
+    column = text_column(list(info.features.keys()) if wanted or not names else names, wanted, str(path.parent))
+    serialized = itertools.islice(_serialized(path, info.file_format.value), records.start, records.stop)
+    values = (info.features.deserialize_example_np(raw)[column] for raw in serialized)
+    places = (f"{path}, record {number + 1}" for number in records)
+    return texts_of(((place, _decoded(value, place)) for place, value in zip(places, values, strict=True)), wanted)
+
+
+def _decoded(value: Any, place: str) -> Any:
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        raise UserError(f"{place}: this is not UTF-8 text. Name the text feature with data.text.") from None
+
+
+def _serialized(path: Path, file_format: str) -> Iterator[bytes]:
+    if file_format == "parquet":
+        import pyarrow.parquet as pq
+
+        for batch in pq.ParquetFile(path).iter_batches(1024):
+            yield from batch[0].to_pylist()
+    elif file_format == "array_record":
+        from array_record.python.array_record_module import ArrayRecordReader
+
+        reader = ArrayRecordReader(str(path))
+        yield from (reader.read() for _ in range(reader.num_records()))
+    else:
+        import grain
+
+        yield from grain.experimental.TFRecordIterDataset(str(path))

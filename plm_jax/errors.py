@@ -1,0 +1,9 @@
+"""The two ways in which work stops with a message instead of a traceback."""
+
+
+class UserError(Exception):
+    """A mistake in a config, a command or an input file. The message says where it is and what to do."""
+
+
+class TrainingError(Exception):
+    """A run that started properly and cannot go on."""

@@ -1,0 +1,53 @@
+"""Writing so that a kill at any moment leaves the old thing or the new one, and stamping what is stored."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from plm_jax.errors import UserError
+
+FORMAT = 1  # of run folders and token stores
+PARTIAL = ".partial-"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("PLM_CACHE") or platformdirs.user_cache_dir("plm-jax")).absolute()
+
+
+@contextlib.contextmanager
+def atomically(target: Path) -> Iterator[Path]:
+    """Yields a path at which to make a file or a folder, which becomes `target` when the block ends well."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=target.parent))
+    try:
+        yield scratch / target.name
+        (scratch / target.name).replace(target)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_bytes(target: Path, content: bytes) -> None:
+    with atomically(target) as path:
+        path.write_bytes(content)
+
+
+def write_record(target: Path, record: dict[str, Any]) -> None:
+    write_bytes(target, json.dumps({"format": FORMAT, **record}, indent=1).encode())
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+        version = record.pop("format")
+    except (ValueError, KeyError) as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+    if version > FORMAT:
+        raise UserError(f"{path} has format {version}, and this plm-jax reads up to {FORMAT}. Upgrade plm-jax.")
+    return record

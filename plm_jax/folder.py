@@ -1,0 +1,124 @@
+"""The run folder: what it holds, and which experiments may go on in it."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from plm_jax.checkpoint import saved_steps
+from plm_jax.config import dump_config, flatten
+from plm_jax.data.corpus import Corpus
+from plm_jax.data.store import Shard, copy_shards
+from plm_jax.data.tokenizer import Tokenizer
+from plm_jax.errors import UserError
+from plm_jax.files import PARTIAL, read_record, write_bytes, write_record
+from plm_jax.models.architecture import Architecture
+from plm_jax.settings import Config, parse
+
+_RECORD = "run.json"
+_LOCK = ".lock"
+# These say where, how long and how fast, not what. The text is compared by its content instead of its paths.
+_FREE = ("out", "init", "branch", "steps", "epochs", "hardware.", "checkpoint.", "eval.", "log.", "data.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    config: Config
+    arch: Architecture
+    data: dict[str, Any]
+    steps: int
+    finished: list[int]  # steps at which the run had ended before it was extended; their checkpoints are kept
+    parent: dict[str, Any] | None
+    unigram_loss: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def last_step(self) -> int:
+        return max(saved_steps(self.checkpoints), default=0)
+
+    def record(self) -> Record:
+        values = read_record(self.path / _RECORD)
+        return Record(**values | {"config": parse(Config, values["config"]), "arch": Architecture(**values["arch"])})
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.path)
+
+    def held_out(self) -> list[Shard]:
+        return [Shard(folder) for folder in sorted(self.path.glob("held_out/[0-9]*"))]
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the folder for one job. The system frees the lock however that job ends."""
+        if self.path.is_file() or (self._entries() and not (self.path / _RECORD).exists()):
+            raise UserError(f"{self.path} exists and is not a run folder. Choose another with out=.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / _LOCK)
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise UserError(f"Another job is training in {self.path}. Stop it, or choose another out=.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+            if not self._entries():  # refused before it began
+                shutil.rmtree(self.path, ignore_errors=True)
+
+    def _entries(self) -> list[Path]:
+        return [path for path in self.path.glob("*") if path.name != _LOCK and not path.name.startswith(PARTIAL)]
+
+    def write(self, record: Record, corpus: Corpus) -> None:
+        values = dataclasses.asdict(record) | {"config": record.config.model_dump(mode="json")}
+        write_record(self.path / _RECORD, values)
+        write_bytes(self.path / "config.yaml", dump_config(record.config).encode())
+        if not self.last_step():
+            corpus.tokenizer.save(self.path)
+            shutil.rmtree(self.path / "held_out", ignore_errors=True)
+            copy_shards(corpus.held_out, self.path / "held_out")
+
+    def refuse_other(self, saved: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
+        if lines := differences(saved, asked):
+            raise UserError(
+                f"{self.path} holds a different experiment:\n{lines}\nChoose another out=. To build on this run, add "
+                f"branch={self.path} (weights, optimizer and step) or init={self.path} (weights only)."
+            )
+
+
+def experiment(config: Config) -> dict[str, Any]:
+    values = {key: value for key, value in flatten(config.model_dump(mode="json")) if not key.startswith(_FREE)}
+    return values | {"init": config.init, "branch": config.branch}
+
+
+def differences(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> str:
+    keys = [key for key in {**saved, **asked} if saved.get(key) != asked.get(key)]
+    return "\n".join(f"  {key}: {saved.get(key)} there, {asked.get(key)} now" for key in keys)
+
+
+def find_checkpoint(model: str | os.PathLike[str]) -> tuple[RunFolder, Path]:
+    """Takes a run folder, for its last checkpoint, or one checkpoint in it."""
+    path = Path(model).expanduser()
+    is_checkpoint = path.name.isdigit() and (path.absolute().parent.parent / _RECORD).is_file()
+    is_checkpoint &= path.absolute().parent.name == "checkpoints"
+    run = RunFolder(path.absolute().parent.parent if is_checkpoint else path)
+    if not (run.path / _RECORD).is_file():
+        raise UserError(f"{path} is not a run folder. Give the out= of a run, or one of its checkpoints/STEP folders.")
+    steps = saved_steps(run.checkpoints)
+    if not steps:
+        raise UserError(
+            f"{run.path} has no checkpoint yet. Let the run go on, or stop it with Ctrl-C to have one saved."
+        )
+    if is_checkpoint and int(path.name) not in steps:
+        raise UserError(f"{path} does not exist. The run has checkpoints for steps {', '.join(map(str, steps))}.")
+    return run, path if is_checkpoint else run.checkpoints / str(steps[-1])

@@ -1,0 +1,51 @@
+"""Attention within packed rows: which tokens see each other, and the kernels that compute it."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from plm_jax.hashing import fold
+from plm_jax.models.layers import dropout
+
+Kernel = Literal["xla", "cudnn"]
+Heads = Float[Array, "B L N H"]
+
+
+def visibility(segments: Int[Array, "B L"], reach: int | None) -> Bool[Array, "B L L"]:
+    """Padding is a segment like any other, so every token sees at least itself and no softmax is empty."""
+    visible = segments[:, :, None] == segments[:, None, :]
+    if reach is not None:
+        index = jnp.arange(segments.shape[1])
+        visible &= jnp.abs(index[:, None] - index) <= reach
+    return visible
+
+
+def rotate(x: Heads, positions: Int[Array, "B L"], theta: float) -> Heads:
+    """Rotary positions (Su et al. 2021), pairing feature i with i + H/2 as ModernBERT does."""
+    half = x.shape[-1] // 2
+    angles = positions[:, :, None, None] * theta ** (-jnp.arange(half) / half)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = x[..., :half], x[..., half:]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+def attend(
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    visible: Bool[Array, "B L L"],
+    kernel: Kernel,
+    rate: float = 0,
+    seeds: UInt32[Array, "B L"] | None = None,
+) -> Heads:
+    if kernel == "cudnn":
+        assert seeds is None or rate == 0, "cuDNN's dropout takes no key, so a resumed run could not replay it"
+        return jax.nn.dot_product_attention(query, key, value, mask=visible[:, None], implementation="cudnn")
+    query, key, value = (x.transpose(0, 2, 1, 3) for x in (query * query.shape[-1] ** -0.5, key, value))
+    scores = jnp.einsum("bnqh,bnkh->bnqk", query, key).astype(jnp.float32)
+    weights = jax.nn.softmax(jnp.where(visible[:, None], scores, jnp.finfo(jnp.float32).min))
+    if seeds is not None:
+        weights = dropout(weights, rate, fold(seeds[:, None], jnp.arange(query.shape[1])[:, None]), "weights")
+    return jnp.einsum("bnqk,bnkh->bnqh", weights.astype(value.dtype), value).transpose(0, 2, 1, 3)

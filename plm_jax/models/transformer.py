@@ -1,0 +1,158 @@
+"""The one transformer. Its classic setting is BERT's and RoBERTa's; its modern one has ModernBERT's layout.
+
+Rows are packed: `segments` numbers the documents of a row from 1, with 0 for padding. `seeds` holds a seed for each
+token and turns dropout on; without it the network is deterministic.
+"""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+from plm_jax.hashing import fold
+from plm_jax.models.architecture import Architecture
+from plm_jax.models.attention import Kernel, attend, rotate, visibility
+from plm_jax.models.layers import INIT, Dense, dropout, gelu
+
+Ids = Int[Array, "B L"]
+Seeds = UInt32[Array, "B L"]
+Vectors = Float[Array, "B L D"]
+Picked = Int[Array, "B K"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Compute:
+    """How this machine runs a network. It changes speed and rounding, never the experiment."""
+
+    dtype: str = "float32"
+    attention: Kernel = "xla"
+
+
+def norm(arch: Architecture, compute: Compute, name: str) -> nn.LayerNorm:
+    return nn.LayerNorm(arch.norm_eps, dtype=compute.dtype, use_bias=arch.bias, name=name)
+
+
+def positions_within(segments: Ids) -> Ids:
+    """Counts from 0 at the start of each segment."""
+    index = jnp.arange(segments.shape[1])
+    return index - jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), index, 0), axis=1)
+
+
+def pick(x: Array, picked: Picked) -> Array:
+    return jax.vmap(lambda row, where: row[where])(x, picked)
+
+
+class Embeddings(nn.Module):
+    arch: Architecture
+    compute: Compute
+
+    def setup(self) -> None:
+        arch = self.arch
+        self.words = nn.Embed(arch.vocab_size, arch.width, embedding_init=INIT)
+        self.positions = nn.Embed(arch.max_positions, arch.width, embedding_init=INIT)
+        self.types = nn.Embed(arch.token_types, arch.width, embedding_init=INIT)
+        self.norm = norm(arch, self.compute, "norm")
+
+    def __call__(self, ids: Ids, positions: Ids, types: Ids | None, seeds: Seeds | None) -> Vectors:
+        x = self.words(ids)
+        if self.arch.positions == "learned":
+            x += self.positions(positions)
+        if self.arch.token_types:
+            x += self.types.embedding[0] if types is None else self.types(types)
+        return dropout(self.norm(x), self.arch.dropout, seeds, "embeddings")
+
+
+class Attention(nn.Module):
+    arch: Architecture
+    compute: Compute
+    layer: int
+
+    @nn.compact
+    def __call__(self, x: Vectors, segments: Ids, positions: Ids, seeds: Seeds | None, picked: Picked | None) -> Array:
+        arch = self.arch
+        query, key, value = (
+            Dense(arch.width, arch.bias, name=name)(x).reshape(*segments.shape, arch.heads, -1)
+            for name in ("query", "key", "value")
+        )
+        if arch.positions == "rotary":
+            query, key = rotate(query, positions, arch.rope_theta), rotate(key, positions, arch.rope_theta)
+        visible = visibility(segments, arch.reach(self.layer))
+        mixed = attend(query, key, value, visible, self.compute.attention, arch.attention_dropout, seeds)
+        mixed = mixed.reshape(x.shape)
+        return Dense(arch.width, arch.bias, name="out")(mixed if picked is None else pick(mixed, picked))
+
+
+class Mlp(nn.Module):
+    arch: Architecture
+
+    @nn.compact
+    def __call__(self, x: Vectors) -> Vectors:
+        arch = self.arch
+        hidden = gelu(Dense(arch.mlp_width, arch.bias, name="up")(x))
+        if arch.gated:
+            hidden *= Dense(arch.mlp_width, arch.bias, name="gate")(x)
+        return Dense(arch.width, arch.bias, name="down")(hidden)
+
+
+class Block(nn.Module):
+    arch: Architecture
+    compute: Compute
+    layer: int
+
+    @nn.compact
+    def __call__(self, x: Vectors, segments: Ids, positions: Ids, seeds: Seeds | None, picked: Picked | None) -> Array:
+        arch = self.arch
+        attention_norm, mlp_norm = norm(arch, self.compute, "attention_norm"), norm(arch, self.compute, "mlp_norm")
+        attention, mlp = Attention(arch, self.compute, self.layer, name="attention"), Mlp(arch, name="mlp")
+        seeds = None if seeds is None else fold(seeds, self.layer)
+
+        # The first layer's input comes straight from the embeddings' norm.
+        attended = attention(
+            attention_norm(x) if arch.pre_norm and self.layer else x, segments, positions, seeds, picked
+        )
+        if picked is not None:
+            x, seeds = pick(x, picked), None if seeds is None else pick(seeds, picked)
+        x += dropout(attended, arch.dropout, seeds, "attention")
+        if arch.pre_norm:
+            return x + dropout(mlp(mlp_norm(x)), arch.dropout, seeds, "mlp")
+        x = attention_norm(x)
+        return mlp_norm(x + dropout(mlp(x), arch.dropout, seeds, "mlp"))
+
+
+class Transformer(nn.Module):
+    """With `picked`, returns only those positions, and the last layer does no more work than they need."""
+
+    arch: Architecture
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x: Vectors, segments: Ids, positions: Ids, seeds: Seeds | None, picked: Picked | None) -> Array:
+        for layer in range(self.arch.layers):
+            block = Block(self.arch, self.compute, layer, name=f"layer_{layer}")
+            x = block(x, segments, positions, seeds, picked if layer == self.arch.layers - 1 else None)
+        return norm(self.arch, self.compute, "final_norm")(x) if self.arch.pre_norm else x
+
+
+class Encoder(nn.Module):
+    """Token ids in, vectors out. Objectives hold it as `backbone`."""
+
+    arch: Architecture
+    compute: Compute
+
+    def setup(self) -> None:
+        self.embeddings = Embeddings(self.arch, self.compute)
+        self.transformer = Transformer(self.arch, self.compute)
+
+    def __call__(
+        self,
+        ids: Ids,
+        segments: Ids,
+        *,
+        types: Ids | None = None,
+        seeds: Seeds | None = None,
+        picked: Picked | None = None,
+    ) -> Vectors:
+        positions = positions_within(segments)
+        return self.transformer(self.embeddings(ids, positions, types, seeds), segments, positions, seeds, picked)

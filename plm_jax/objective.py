@@ -1,0 +1,92 @@
+"""What a method is to the engine: a host half that makes examples and a device half that returns named terms."""
+
+import importlib
+import importlib.metadata
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import flax.linen as nn
+import flax.struct
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from plm_jax.data.batches import Stream
+from plm_jax.data.corpus import Corpus
+from plm_jax.data.tokenizer import Vocabulary
+from plm_jax.errors import UserError
+from plm_jax.models.architecture import Architecture
+from plm_jax.models.transformer import Compute
+from plm_jax.settings import Settings, parse
+
+Batch = Mapping[str, Mapping[str, Array]]  # stream, then field; the leading axis of each array is its rows
+
+
+@flax.struct.dataclass
+class Term:
+    """A sum over targets and their number. A weighted term's count must not depend on the parameters."""
+
+    total: Float[Array, ""]
+    count: Float[Array, ""]
+    weight: float = flax.struct.field(pytree_node=False, default=1.0)  # 0 makes it a metric
+
+    @classmethod
+    def over(cls, values: Array, chosen: Array, weight: float = 1.0) -> "Term":
+        return cls(jnp.where(chosen, values, 0).sum(dtype=jnp.float32), chosen.sum(dtype=jnp.float32), weight)
+
+
+Terms = dict[str, Term]
+
+
+def summarize(terms: Terms) -> dict[str, float]:
+    """On the host: the loss and each term's mean. A term without targets counts as 0."""
+    means = {name: float(term.total) / max(float(term.count), 1) for name, term in terms.items()}
+    return {"loss": sum(term.weight * means[name] for name, term in terms.items() if term.weight), **means}
+
+
+class Objective(nn.Module):
+    """The part that transfers between runs must be the submodule `backbone`; heads sit beside it."""
+
+    settings: Any
+    arch: Architecture
+    vocabulary: Vocabulary
+    compute: Compute
+
+    Settings: ClassVar[type[Settings]] = Settings
+
+    @nn.nowrap
+    def streams(self, corpus: Corpus, seq_len: int, batch_size: int, *, train: bool) -> dict[str, Stream]:
+        """The kinds of example in a batch, from the training text or else the held-out text."""
+        raise NotImplementedError
+
+    def __call__(self, batch: Batch, *, train: bool, progress: Array) -> Terms:
+        """`progress` runs from 0 to 1 over the run. All randomness comes from the seeds in the batch."""
+        raise NotImplementedError
+
+
+_registry: dict[str, type[Objective]] = {}
+ObjectiveClass = TypeVar("ObjectiveClass", bound=type[Objective])
+
+
+def register(name: str) -> Callable[[ObjectiveClass], ObjectiveClass]:
+    def decorate(kind: ObjectiveClass) -> ObjectiveClass:
+        _registry[name] = kind
+        return kind
+
+    return decorate
+
+
+def objectives() -> dict[str, type[Objective]]:
+    """Ours, those of installed packages, and those that the running program registered. A config imports nothing."""
+    importlib.import_module("plm_jax.objectives")
+    for entry in importlib.metadata.entry_points(group="plm_jax.objectives"):
+        entry.load()
+    return dict(_registry)
+
+
+def resolve(section: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> tuple[type[Objective], Settings]:
+    """The class and validated settings that a config's `objective` section names."""
+    values, known = dict(section), objectives()
+    name = values.pop("name", "mlm")
+    if not isinstance(name, str) or name not in known:
+        raise UserError(f"objective.name={name}: no such objective. Choose from {', '.join(sorted(known))}.")
+    return known[name], parse(known[name].Settings, values, "objective.", origins)

@@ -1,0 +1,63 @@
+"""Optimizers and the learning-rate schedule."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from plm_jax.settings import OptimizerSettings
+
+_MUON_MOMENTUM = 0.95
+_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Jordan et al. 2024, five iterations
+_ADAM_RMS = 0.2  # Muon's update is scaled to AdamW's usual size, so one rate serves both (Liu et al. 2025)
+
+
+def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
+    """The rate of update `step`, counted from 1: a linear rise, a plateau, and a linear fall to 0 after the last."""
+    warmup = max(1, round(settings.warmup * steps))
+    plateau_end = max(warmup, steps - round(settings.decay * steps))
+    return settings.lr * min(step / warmup, 1, (steps + 1 - step) / (steps + 1 - plateau_end))
+
+
+def optimizer(settings: OptimizerSettings, dtype: str) -> optax.GradientTransformation:
+    """Gives the direction to descend in. The step multiplies it by the rate, so a new rate compiles nothing."""
+    direction = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
+    if settings.name == "muon":
+        muon = optax.chain(
+            optax.trace(_MUON_MOMENTUM, nesterov=True),
+            optax.stateless_with_tree_map(lambda update, _: orthogonalize(update, dtype)),
+        )
+        direction = optax.partition({"muon": muon, "adam": direction}, _rule_labels)
+    return optax.chain(
+        optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity(),
+        direction,
+        optax.add_decayed_weights(settings.weight_decay, mask=_decayed),
+    )
+
+
+def orthogonalize(update: Float[Array, "in out"], dtype: str) -> Float[Array, "in out"]:
+    """Pushes every singular value towards 1. Unlike optax's, it runs in the compute type over float32 momentum."""
+    a, b, c = _NEWTON_SCHULZ
+    tall = update.shape[0] > update.shape[1]
+    x = (update / (jnp.linalg.norm(update) + 1e-12)).astype(dtype)
+
+    def iterate(_: int, x: Array) -> Array:
+        gram = x.T @ x if tall else x @ x.T
+        factor = b * gram + c * (gram @ gram)
+        return a * x + (x @ factor if tall else factor @ x)
+
+    return jax.lax.fori_loop(0, 5, iterate, x).astype(update.dtype) * (_ADAM_RMS * math.sqrt(max(update.shape)))
+
+
+def _decayed(params: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, _: path[-1].key in ("kernel", "embedding"), params)
+
+
+def _rule_labels(params: Any) -> Any:
+    """Muon suits matrices between hidden spaces; tables, output layers, norms and biases stay with Adam."""
+    return jax.tree.map_with_path(
+        lambda path, _: "muon" if path[0].key == "backbone" and path[-1].key == "kernel" else "adam", params
+    )

@@ -1,0 +1,210 @@
+"""Every setting, with its type and default. An objective's own settings stand in its file."""
+
+import codecs
+import difflib
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import pydantic
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from plm_jax.errors import UserError
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+Format = Literal["auto", "lines", "blocks", "wrapped", "wiki", "jsonl", "json", "csv", "tsv", "parquet", "docstrings"]
+
+
+class Settings(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Reading(Settings):
+    """How text is read. Under `data` these hold for every source; a source can set its own."""
+
+    format: Format = "auto"
+    encoding: str = "utf-8"
+    text: str | None = None
+    language: str = "en"
+
+    @pydantic.field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            return codecs.lookup(name).name
+        except LookupError:
+            raise ValueError("no such encoding; common ones are utf-8, gb18030, cp1252 and utf-16") from None
+
+
+class Source(Reading):
+    path: Annotated[str, Field(min_length=1)]
+    weight: PositiveFloat | None = None
+    split: str = "train"
+
+
+class Data(Reading):
+    train: tuple[Source, ...] = ()
+    eval: tuple[Source, ...] = ()
+    held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.02
+    held_out_mb: PositiveFloat = 1.0
+
+    @pydantic.field_validator("train", "eval", mode="before")
+    @classmethod
+    def _short_forms(cls, value: Any) -> Any:
+        """Takes a path, a list of paths, or a mapping from path to weight."""
+        if isinstance(value, Mapping) and "path" not in value:
+            return [{"path": path, "weight": weight} for path, weight in value.items()]
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [item if isinstance(item, Mapping | Source) else {"path": str(item)} for item in items]
+
+    @pydantic.model_validator(mode="after")
+    def _weights(self) -> Self:
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give every source in data.train a weight, or none of them")
+        if any(source.weight for source in self.eval):
+            raise ValueError("sources in data.eval take no weight: each held-out token counts once")
+        return self
+
+    @pydantic.field_serializer("train", "eval")
+    def _only_what_was_set(self, sources: tuple[Source, ...]) -> list[Any]:
+        dumped = [source.model_dump(exclude_unset=True) for source in sources]
+        return [source["path"] if len(source) == 1 else source for source in dumped]
+
+    def sources(self, key: Literal["train", "eval"]) -> list[Source]:
+        """The sources, each with the shared reading settings filled in."""
+        shared = self.model_dump(include=set(Reading.model_fields))
+        return [Source(**shared | source.model_dump(exclude_unset=True)) for source in getattr(self, key)]
+
+
+class TokenizerSettings(Settings):
+    path: str | None = None
+    vocab_size: Annotated[int, Field(ge=300, le=2_000_000)] = 32_768
+    sample_mb: PositiveFloat = 32
+    lowercase: bool = False
+    strip_accents: bool = False
+    fold_compatible: bool = False
+
+
+class ModelSettings(Settings):
+    """None means: as `size` and `style` imply."""
+
+    style: Literal["classic", "modern"] = "classic"
+    size: Literal["tiny", "mini", "small", "medium", "base", "large"] = "base"
+    layers: PositiveInt | None = None
+    width: PositiveInt | None = None
+    heads: PositiveInt | None = None
+    mlp_width: PositiveInt | None = None
+    max_positions: PositiveInt | None = None
+    window: Annotated[int, Field(ge=2)] | None = None
+    rope_theta: PositiveFloat | None = None
+    norm_eps: PositiveFloat = 1e-5
+    dropout: Rate = 0.1
+    attention_dropout: Rate | None = None
+
+
+class OptimizerSettings(Settings):
+    name: Literal["adamw", "muon"] = "adamw"
+    lr: PositiveFloat = 1e-4
+    warmup: Share = 0.06
+    decay: Share = 1.0
+    beta1: Rate = 0.9
+    beta2: Rate = 0.98
+    eps: PositiveFloat = 1e-6
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    clip: PositiveFloat | None = None
+
+
+class CheckpointSettings(Settings):
+    every: PositiveInt = 500
+    keep: PositiveInt = 2
+    keep_every: PositiveInt | None = None
+
+
+class EvalSettings(Settings):
+    every: PositiveInt = 1000
+
+
+class LogSettings(Settings):
+    every: PositiveInt = 10
+
+
+class HardwareSettings(Settings):
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    attention: Literal["auto", "xla", "cudnn"] = "auto"
+    micro_batch: PositiveInt | None = None
+    fsdp: PositiveInt = 1
+
+
+class Config(Settings):
+    out: str = "runs/run"
+    init: str | None = None
+    branch: str | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    steps: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    epochs: PositiveFloat | None = None
+    batch_size: PositiveInt = 32
+    seq_len: Annotated[int, Field(ge=4)] = 128
+    objective: dict[str, Any] = {"name": "mlm"}
+    model: ModelSettings = ModelSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    tokenizer: TokenizerSettings = TokenizerSettings()
+    data: Data = Data()
+    eval: EvalSettings = EvalSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    log: LogSettings = LogSettings()
+    hardware: HardwareSettings = HardwareSettings()
+
+    @pydantic.model_validator(mode="after")
+    def _alternatives(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        if self.init and self.branch:
+            raise ValueError("give init (weights only) or branch (weights, optimizer and step), not both")
+        return self
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def parse(kind: type[S], values: Mapping[str, Any], prefix: str = "", origins: Mapping[str, str] | None = None) -> S:
+    """Validates `values`, or raises one message for the first fault. `origins` says where each key was written."""
+    try:
+        return kind.model_validate(values)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+    key = prefix + ".".join(part for part in fault["loc"] if isinstance(part, str))
+    reason = fault["msg"].removeprefix("Value error, ")
+    written = next((name for name in origins or {} if f"{name}.".startswith(f"{key}.")), key)
+    if fault["type"] == "extra_forbidden":
+        message = f"unknown key '{written}'. The nearest is '{_nearest(written, _keys(kind, prefix))}'."
+    elif fault["type"] == "model_type":
+        inner = [name for name in _keys(kind, prefix) if name.startswith(f"{key}.")]
+        message = f"'{key}' is a section, not a value. Its keys are {', '.join(inner)}."
+    elif isinstance(fault["input"], Mapping):
+        message = f"{written}: {reason}." if written else f"{reason}."
+    else:
+        message = f"{key}={fault['input']}: {reason}."
+    raise UserError(f"{origins[written]}: {message}" if origins and written in origins else message)
+
+
+def _keys(kind: type[Settings], prefix: str) -> list[str]:
+    keys = []
+    for name, field in kind.model_fields.items():
+        inner = (typing.get_args(field.annotation) or [field.annotation])[0]
+        is_section = isinstance(inner, type) and issubclass(inner, Settings)
+        if inner is not field.annotation or not is_section:
+            keys.append(prefix + name)
+        if is_section:
+            keys += _keys(typing.cast(type[Settings], inner), f"{prefix}{name}.")
+    return keys
+
+
+def _nearest(key: str, keys: list[str]) -> str:
+    """A key in the wrong section (`lr`) is as common as a misspelt one, so the last part counts on its own too."""
+
+    def likeness(other: str) -> float:
+        pairs = (key.lower(), other), (key.lower().rpartition(".")[2], other.rpartition(".")[2])
+        return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
+
+    return max(keys, key=likeness)

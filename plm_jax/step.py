@@ -1,0 +1,85 @@
+"""One update: the gradient of a global batch, summed over micro-batches, and the optimizer's move."""
+
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from plm_jax.hardware import jit
+from plm_jax.objective import Batch, Objective, Terms
+from plm_jax.sharding import shardings, with_placement
+
+
+class State(TypedDict):
+    params: Any
+    optimizer: Any
+
+
+class Outcome(TypedDict):
+    terms: Terms
+    grad_norm: Array
+    tokens: Array
+
+
+def micro_batch(batch: Batch, index: int = 0) -> Batch:
+    return jax.tree.map(lambda array: array[index], batch)
+
+
+def summed_over_micro_batches(function: Callable[[Batch], Any], batch: Batch) -> Any:
+    if len(jax.tree.leaves(batch)[0]) == 1:
+        return function(micro_batch(batch))
+    function = jax.jit(function)  # so that it is traced once, for its shapes and for the loop
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, micro_batch(batch)))
+    return jax.lax.scan(lambda sums, micro: (optax.tree.add(sums, function(micro)), None), zeros, batch)[0]
+
+
+def gradient(objective: Objective, params: Any, batch: Batch, progress: Array) -> tuple[Any, Terms]:
+    """Each total is divided by its count in the whole batch, so the split into micro-batches changes nothing."""
+
+    @jax.jit
+    def terms_of(params: Any, micro: Batch) -> Terms:
+        return objective.apply({"params": params}, micro, train=True, progress=progress)  # type: ignore[return-value]
+
+    # Only the counts are kept, and they do not depend on the network, so this pass compiles without it.
+    counts = summed_over_micro_batches(
+        lambda micro: {name: term.count for name, term in terms_of(params, micro).items() if term.weight}, batch
+    )
+
+    def loss(params: Any, micro: Batch) -> tuple[Array, Terms]:
+        terms = terms_of(params, micro)
+        parts = [terms[name].weight * terms[name].total / jnp.maximum(count, 1) for name, count in counts.items()]
+        return jnp.stack(parts).sum(), terms
+
+    return summed_over_micro_batches(lambda micro: jax.grad(loss, has_aux=True)(params, micro), batch)
+
+
+class Trainer:
+    """An objective and an optimizer on a mesh. `example` is any batch, for its shapes."""
+
+    def __init__(self, objective: Objective, tx: optax.GradientTransformation, mesh: Mesh, example: Batch) -> None:
+        self._objective, self._tx, self._example = objective, tx, example
+        self.mesh = mesh
+        self.shapes: State = with_placement(jax.eval_shape(self._initial, np.uint32(0), example), mesh)
+        self.step = jit(self._step, donate_argnums=0, out_shardings=(shardings(self.shapes), None))
+
+    def initial_state(self, seed: int) -> State:
+        """Made in place on the mesh, so no device holds more than its share."""
+        return jax.jit(self._initial, out_shardings=shardings(self.shapes))(np.uint32(seed), self._example)
+
+    def _initial(self, seed: Array, batch: Batch) -> State:
+        variables = self._objective.init(jax.random.key(seed), micro_batch(batch), train=True, progress=jnp.zeros(()))
+        return {"params": variables["params"], "optimizer": self._tx.init(variables["params"])}
+
+    def _step(self, state: State, batch: Batch, lr: Array, progress: Array) -> tuple[State, Outcome]:
+        grads, terms = gradient(self._objective, state["params"], batch, progress)
+        with jax.named_scope("optimizer"):
+            direction, optimizer = self._tx.update(grads, state["optimizer"], state["params"])
+            params = optax.tree.add_scale(state["params"], -lr, direction)
+        tokens = jnp.stack([jnp.count_nonzero(stream["segments"]) for stream in batch.values()]).sum()
+        outcome: Outcome = {"terms": terms, "grad_norm": optax.tree.norm(grads), "tokens": tokens}
+        return {"params": params, "optimizer": optimizer}, outcome
