@@ -1,3 +1,4 @@
+# Source: x
 steps: 10_000
 batch_size: 32
 seq_len: 128

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from jax.tree_util import keystr
 from orbax.checkpoint import checkpoint_managers as policies
 
 from plm_jax.errors import TrainingError, UserError
@@ -28,10 +29,19 @@ def saved_shapes(checkpoint: Path) -> Any:
 
 def restore(checkpoint: Path, shapes: Any) -> Any:
     """Loads the part of a checkpoint that `shapes` describes, placed as it says, whatever mesh saved it."""
+    # Orbax would pass over a missing weight, and load a misshapen one.
+    saved, wanted = _by_name(saved_shapes(checkpoint)["params"]), _by_name(shapes["params"])
+    if unfit := [name for name, shape in wanted.items() if saved.get(name) != shape]:
+        listed = (f"{name} is {saved.get(name, 'missing')}, not {wanted[name]}" for name in unfit[:5])
+        raise UserError(f"{checkpoint} does not fit the model in {len(unfit)} weights: {'; '.join(listed)}.")
     placement = ocp.checkpoint_utils.construct_restore_args(shapes)
     with _reading(checkpoint) as checkpointer:
         arguments = ocp.args.PyTreeRestore(shapes, restore_args=placement, partial_restore=True)
         return checkpointer.restore(checkpoint.absolute() / "state", args=arguments)
+
+
+def _by_name(tree: Any) -> dict[str, tuple[int, ...]]:
+    return {keystr(path, simple=True, separator="/"): leaf.shape for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ _NULLS = ("", "~", "null", "none")
 @dataclasses.dataclass(frozen=True)
 class _Entry:
     value: Any
-    origin: str | None  # file and line
+    origin: str = ""  # file and line
     from_preset: bool = False
 
 
@@ -42,12 +42,12 @@ def presets() -> list[str]:
 
 def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Request:
     path = _locate(str(name), Path())
-    entries = {"out": _Entry(f"runs/{path.stem}", None, from_preset=True)}
-    for layer in [*_layers(path, ()), {key: _Entry(value, None) for key, value in flatten(overrides)}]:
+    entries = {"out": _Entry(f"runs/{path.stem}", from_preset=True)}
+    for layer in [*_layers(path, ()), {key: _Entry(value) for key, value in flatten(overrides)}]:
         for key in layer:
             entries.pop(_ALTERNATIVES.get(key, ""), None)
         entries |= layer
-    origins = {key: entry.origin for key, entry in entries.items() if entry.origin}
+    origins = {key: entry.origin for key, entry in entries.items()}
     config = parse(Config, nest({key: entry.value for key, entry in entries.items()}), origins=origins)
     return Request(config, frozenset(key for key, entry in entries.items() if not entry.from_preset), origins)
 

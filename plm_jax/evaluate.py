@@ -16,6 +16,7 @@ from plm_jax.data.batches import Batches, Split, prefetched
 from plm_jax.data.corpus import Corpus
 from plm_jax.hardware import jit
 from plm_jax.objective import Batch, Objective, Terms, summarize
+from plm_jax.settings import Config
 from plm_jax.sharding import put_batch
 from plm_jax.step import micro_batch
 
@@ -23,10 +24,9 @@ _SEED = 0
 
 
 class Evaluator:
-    def __init__(
-        self, objective: Objective, corpus: Corpus, seq_len: int, batch_size: int, split: Split, mesh: Mesh
-    ) -> None:
-        streams = objective.streams(corpus, seq_len, math.ceil(batch_size / split.micro_batches), train=False)
+    def __init__(self, objective: Objective, corpus: Corpus, config: Config, split: Split, mesh: Mesh) -> None:
+        rows = math.ceil(config.batch_size / split.micro_batches)
+        streams = objective.streams(corpus, config.seq_len, rows, train=False)
         self._batches = Batches(streams, _SEED, dataclasses.replace(split, micro_batches=1))
         self._mesh = mesh
 

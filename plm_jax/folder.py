@@ -1,17 +1,17 @@
-"""The run folder: what it holds, and which experiments may go on in it."""
+"""The run folder: what it holds, and who may write to it."""
 
 import contextlib
 import dataclasses
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from plm_jax.checkpoint import saved_steps
-from plm_jax.config import dump_config, flatten
+from plm_jax.config import dump_config
 from plm_jax.data.corpus import Corpus
 from plm_jax.data.store import Shard, copy_shards
 from plm_jax.data.tokenizer import Tokenizer
@@ -22,8 +22,6 @@ from plm_jax.settings import Config, parse
 
 _RECORD = "run.json"
 _LOCK = ".lock"
-# These say where, how long and how fast, not what. The text is compared by its content instead of its paths.
-_FREE = ("out", "init", "branch", "steps", "epochs", "hardware.", "checkpoint.", "eval.", "log.", "data.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,9 +30,9 @@ class Record:
     arch: Architecture
     data: dict[str, Any]
     steps: int
-    finished: list[int]  # steps at which the run had ended before it was extended; their checkpoints are kept
-    parent: dict[str, Any] | None
     unigram_loss: float | None
+    finished: list[int] = dataclasses.field(default_factory=list)  # where it had ended before being extended
+    parent: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +48,8 @@ class RunFolder:
 
     def record(self) -> Record:
         values = read_record(self.path / _RECORD)
-        return Record(**values | {"config": parse(Config, values["config"]), "arch": Architecture(**values["arch"])})
+        config, arch = parse(Config, values.pop("config")), Architecture(**values.pop("arch"))
+        return Record(config, arch, **values)
 
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.load(self.path)
@@ -87,23 +86,6 @@ class RunFolder:
             corpus.tokenizer.save(self.path)
             shutil.rmtree(self.path / "held_out", ignore_errors=True)
             copy_shards(corpus.held_out, self.path / "held_out")
-
-    def refuse_other(self, saved: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
-        if lines := differences(saved, asked):
-            raise UserError(
-                f"{self.path} holds a different experiment:\n{lines}\nChoose another out=. To build on this run, add "
-                f"branch={self.path} (weights, optimizer and step) or init={self.path} (weights only)."
-            )
-
-
-def experiment(config: Config) -> dict[str, Any]:
-    values = {key: value for key, value in flatten(config.model_dump(mode="json")) if not key.startswith(_FREE)}
-    return values | {"init": config.init, "branch": config.branch}
-
-
-def differences(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> str:
-    keys = [key for key in {**saved, **asked} if saved.get(key) != asked.get(key)]
-    return "\n".join(f"  {key}: {saved.get(key)} there, {asked.get(key)} now" for key in keys)
 
 
 def find_checkpoint(model: str | os.PathLike[str]) -> tuple[RunFolder, Path]:

@@ -22,9 +22,8 @@ from plm_jax.objective import Objective, resolve
 from plm_jax.settings import Config, Data, Reading, parse
 from plm_jax.sharding import make_mesh, with_placement
 
-_MASK = re.compile(
-    " ?(?:" + "|".join(map(re.escape, SPELLINGS["mask"])) + ")", re.IGNORECASE
-)  # a piece holds its space
+# The space before a mask goes with it, since a piece holds its own leading space.
+_MASK = re.compile(" ?(?:" + "|".join(map(re.escape, SPELLINGS["mask"])) + ")", re.IGNORECASE)
 _USE_KEYS = ("hardware.", *(f"data.{name}" for name in Reading.model_fields))
 
 
@@ -37,9 +36,7 @@ class Model:
         given = dict(flatten(overrides))
         self._use = parse(Config, nest(given))
         if fixed := [key for key in given if not key.startswith(_USE_KEYS)]:
-            raise UserError(
-                f"{fixed[0]} was fixed by training. Only {'*, '.join(_USE_KEYS[:1])}* and {', '.join(_USE_KEYS[1:])} can be set."
-            )
+            raise UserError(f"{fixed[0]} was fixed by training. Only {', '.join(_USE_KEYS)} can be set here.")
         self._mesh = make_mesh(self._use.hardware.fsdp)
 
     @property
@@ -64,15 +61,10 @@ class Model:
             corpus = Corpus(self.tokenizer, self._run.held_out())
         if not corpus.held_out:
             raise UserError(f"{text or self._run.path} has no held-out text. Name a file to evaluate on.")
-        settings, arch, seq_len, rows = (
-            self._use.hardware,
-            self._record.arch,
-            self.config.seq_len,
-            self.config.batch_size,
-        )
-        compute = hardware.choose_compute(settings, arch, seq_len, train=False)
-        split = hardware.choose_split(settings, arch, compute, seq_len, rows)
-        return Evaluator(self._objective(compute), corpus, seq_len, rows, split, self._mesh)(self.params)
+        settings, arch, config = self._use.hardware, self._record.arch, self.config
+        compute = hardware.choose_compute(settings, arch, config.seq_len, train=False)
+        split = hardware.choose_split(settings, arch, compute, config.seq_len, config.batch_size)
+        return Evaluator(self._objective(compute), corpus, config, split, self._mesh)(self.params)
 
     def fill_mask(self, text: str, top: int = 5) -> list[list[dict[str, Any]]]:
         """For each [MASK] in the text, the likeliest tokens as `token`, `id` and `score` (its probability)."""

@@ -185,7 +185,7 @@ def parse(kind: type[S], values: Mapping[str, Any], prefix: str = "", origins: M
         message = f"{written}: {reason}." if written else f"{reason}."
     else:
         message = f"{key}={fault['input']}: {reason}."
-    raise UserError(f"{origins[written]}: {message}" if origins and written in origins else message)
+    raise UserError(f"{origins[written]}: {message}" if origins and origins.get(written) else message)
 
 
 def _keys(kind: type[Settings], prefix: str) -> list[str]:

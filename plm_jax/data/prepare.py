@@ -18,7 +18,7 @@ from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.data.tokenizer_training import train_tokenizer
 from plm_jax.data.workers import in_parallel, runs_of
 from plm_jax.errors import UserError
-from plm_jax.files import FORMAT, cache_folder, write_bytes, write_record
+from plm_jax.files import FORMAT, PARTIAL, cache_folder, write_bytes, write_record
 from plm_jax.settings import Data, Source, TokenizerSettings
 
 _RULES = 1  # raise it when the same files would give other documents, sentences or shards
@@ -51,7 +51,8 @@ def prepare_stores(
         targets = [folder / f"{tokenizer.digest}-{index}" for index in range(len(sources))]
         if not all((target / MANIFEST).exists() for target in targets):
             _tokenize(read(), targets, tokenizer)
-        shutil.rmtree(scratch, ignore_errors=True)
+        for leftover in [scratch, *folder.glob(f"*/{PARTIAL}*")]:
+            shutil.rmtree(leftover, ignore_errors=True)
     return tokenizer, [Store(target) for target in targets]
 
 

@@ -14,13 +14,13 @@ MAX_SENTENCE = 1000  # characters; a longer one is cut, at a space if it has one
 
 _MAX_LINE = 20_000
 _THAI = re.compile("[\u0e01-\u0e5b] [\u0e01-\u0e5b]")
-# Thai ends a sentence with a space alone, which neither library counts. Names and lists hold spaces too, hence a minimum.
+# Thai ends a sentence with a space alone, which neither library counts. Names hold spaces too, hence a minimum.
 _THAI_SENTENCE = re.compile(".{15,}?[\u0e01-\u0e45\u0e47-\u0e5b](?= [\u0e01-\u0e44])|.+", re.DOTALL)
 
 
 def sentences(document: str, language: str) -> list[str]:
     """Joined together, they are the document with a space before each line. A space belongs to what follows it."""
-    found = []
+    found: list[str] = []
     for line in document.split("\n"):
         gap = " "
         for stretch in _cut(line, _MAX_LINE):
@@ -47,7 +47,7 @@ def _cut(text: str, limit: int) -> Iterator[str]:
     yield text[start:]
 
 
-def word_starts(pieces: list[bytes], language: str = "en") -> Bool[np.ndarray, " tokens"]:
+def word_starts(pieces: list[bytes]) -> Bool[np.ndarray, " tokens"]:
     """Which tokens of a text begin a word, given the UTF-8 bytes that each stands for.
 
     A token that spans a boundary joins the two words, so no word is ever split between groups.
@@ -56,12 +56,13 @@ def word_starts(pieces: list[bytes], language: str = "en") -> Bool[np.ndarray, "
     text = raw.decode(errors="replace")
     data = np.frombuffer(raw, np.uint8)
     begins_character = np.append((data & 0xC0) != 0x80, True)
-    characters_before = np.cumsum(begins_character) - begins_character
+    units = begins_character + np.append(data >= 0xF0, False).astype(np.int64)  # ICU counts in UTF-16
+    units_before = np.cumsum(units) - units
 
-    boundary = np.zeros(max(len(text), len(raw)) + 1, bool)
-    boundary[[start for start, _ in WordBreaker(text, language).segments()]] = True
+    boundary = np.zeros(len(raw) + 1, bool)
+    boundary[[start for start, _ in WordBreaker(text, "").segments()]] = True
     lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
     offsets = np.cumsum(lengths) - lengths
-    starts = begins_character[offsets] & boundary[characters_before[offsets]]
+    starts = begins_character[offsets] & boundary[units_before[offsets]]
     starts[1:] &= np.fromiter((piece != b" " for piece in pieces[:-1]), bool, len(pieces) - 1)  # a lone space leads
     return starts

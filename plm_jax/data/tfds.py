@@ -41,7 +41,7 @@ def tfds_files(name: str, source: Source) -> list[tuple[Path, range]]:
             f"tfds:{name}: {reason} Check the name and the split, or build the data set with `tfds build`. "
             "It is looked for in TFDS_DATA_DIR, or else in ~/tensorflow_datasets."
         ) from None
-    return [(Path(piece.filename), range(piece.skip, piece.skip + piece.num_examples)) for piece in pieces]
+    return [(Path(piece.filename), range(piece.skip, piece.skip + piece.take)) for piece in pieces]
 
 
 def read_tfds(path: Path, records: range, wanted: str | None) -> Iterator[str]:

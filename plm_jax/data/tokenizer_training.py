@@ -5,6 +5,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterator
+from typing import Any
 
 import joblib
 import sentencepiece
@@ -14,6 +15,10 @@ from plm_jax.data.tokenizer import ModelProto, Tokenizer
 from plm_jax.errors import UserError
 from plm_jax.settings import TokenizerSettings
 
+_SPECIAL: dict[str, Any] = {
+    **{"pad_id": 0, "unk_id": 1, "bos_id": 2, "eos_id": 3, "control_symbols": ["[MASK]"]},
+    **{"pad_piece": "[PAD]", "unk_piece": "[UNK]", "bos_piece": "[CLS]", "eos_piece": "[SEP]"},
+}
 _ACCENTS = re.compile("[\u0300-\u036f]")  # not all combining marks: in Hindi and Thai those are vowels
 
 
@@ -31,8 +36,7 @@ def train_tokenizer(sentences: Iterator[str], settings: TokenizerSettings) -> To
             max_sentence_length=4 * MAX_SENTENCE,
             num_threads=joblib.cpu_count(),
             minloglevel=2,
-            **{"pad_id": 0, "unk_id": 1, "bos_id": 2, "eos_id": 3, "control_symbols": ["[MASK]"]},
-            **{"pad_piece": "[PAD]", "unk_piece": "[UNK]", "bos_piece": "[CLS]", "eos_piece": "[SEP]"},
+            **_SPECIAL,
             **_normalization(settings),
         )
     except (RuntimeError, ValueError) as error:
@@ -52,7 +56,7 @@ def _without_threads(serialized: bytes) -> bytes:
     return model.SerializeToString()
 
 
-def _normalization(settings: TokenizerSettings) -> dict[str, object]:
+def _normalization(settings: TokenizerSettings) -> dict[str, Any]:
     """The rules go inside the model, so it treats text alike in any program that loads it."""
     if not (settings.lowercase or settings.strip_accents or settings.fold_compatible):
         return {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
@@ -65,5 +69,5 @@ def _normalization(settings: TokenizerSettings) -> dict[str, object]:
         return text
 
     rules = [(old, new) for old in map(chr, range(1, sys.maxunicode)) if (new := normalize(old)) != old]
-    flags = {"add_dummy_prefix": True, "escape_whitespaces": True, "remove_extra_whitespaces": False}
+    flags: dict[str, Any] = {"add_dummy_prefix": True, "escape_whitespaces": True, "remove_extra_whitespaces": False}
     return {"normalizer": sentencepiece.SentencePieceNormalizer(norm_map=rules, **flags)}

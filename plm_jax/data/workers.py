@@ -12,7 +12,8 @@ Result = TypeVar("Result")
 
 def in_parallel(title: str, function: Callable[..., Result], jobs: Sequence[tuple[Any, ...]]) -> Iterator[Result]:
     """Results come in order. joblib's workers, unlike multiprocessing's, do not run the user's script again."""
-    pool = joblib.Parallel(joblib.cpu_count() if len(jobs) > 1 else 1, return_as="generator", batch_size=1)
+    with joblib.parallel_config("loky", idle_worker_timeout=10):  # they should not hold memory through training
+        pool = joblib.Parallel(joblib.cpu_count() if len(jobs) > 1 else 1, return_as="generator", batch_size=1)
     with progress(title, len(jobs)) as advance:
         for done, result in enumerate(pool(joblib.delayed(function)(*job) for job in jobs), 1):
             advance(done, "")

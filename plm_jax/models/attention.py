@@ -24,11 +24,12 @@ def visibility(segments: Int[Array, "B L"], reach: int | None) -> Bool[Array, "B
 
 def rotate(x: Heads, positions: Int[Array, "B L"], theta: float) -> Heads:
     """Rotary positions (Su et al. 2021), pairing feature i with i + H/2 as ModernBERT does."""
-    half = x.shape[-1] // 2
-    angles = positions[:, :, None, None] * theta ** (-jnp.arange(half) / half)
+    pairs = x.shape[-1] // 2
+    angles = positions[:, :, None, None] * theta ** (-jnp.arange(pairs) / pairs)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = x[..., :half], x[..., half:]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    first, second = jnp.split(x, 2, axis=-1)  # the gradient of two slices would be two slow pads
+    halves = first * cos - second * sin, second * cos + first * sin
+    return jnp.concatenate([half.astype(x.dtype) for half in halves], axis=-1)
 
 
 def attend(

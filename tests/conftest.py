@@ -1,0 +1,58 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+from support import make_documents
+
+# Set before any import of JAX. Worker processes inherit the folder, and so share compiled programs.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="plm-tests-")
+    os.environ["PLM_CACHE"] = _cache.name
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _runtime():
+    from plm_jax.hardware import configure_runtime
+
+    configure_runtime()
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "corpus.txt"
+    path.write_text("\n\n".join(make_documents(600)), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def small(text):
+    """Overrides for a model that trains in seconds."""
+    return {
+        "data.train": str(text),
+        "data.held_out": 0.1,
+        "tokenizer.vocab_size": 400,
+        "model.layers": 2,
+        "model.width": 32,
+        "model.heads": 2,
+        "model.dropout": 0.1,
+        "hardware.precision": "float32",
+        "seq_len": 32,
+        "batch_size": 12,
+        "steps": 6,
+        "log.every": 1,
+    }
+
+
+@pytest.fixture(scope="session")
+def trained(small, tmp_path_factory):
+    """A finished run that tests only read."""
+    import plm_jax
+
+    changes = {"steps": 400, "optimizer.lr": 0.01, "log.every": 10, "checkpoint.every": 100}
+    return plm_jax.train("fast", **small | changes, out=tmp_path_factory.mktemp("trained") / "run")

@@ -1,0 +1,99 @@
+"""A made-up language, and ways to look at runs."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+PLM = str(Path(sys.executable).with_name("plm"))
+SOUNDS = {"cat": "purrs", "dog": "barks", "cow": "moos", "owl": "hoots", "bee": "hums", "frog": "croaks"}
+PLACES = ["garden", "kitchen", "forest", "village", "harbour", "mountain", "library", "market"]
+
+
+def make_documents(count, seed=0):
+    """Distinct documents of one to six lines, in which an animal decides its sound."""
+    rng = random.Random(seed)
+
+    def sentence():
+        animal = rng.choice(list(SOUNDS))
+        return f"The {animal} {SOUNDS[animal]} in the {rng.choice(PLACES)}."
+
+    return [
+        "\n".join([*(sentence() for _ in range(rng.randint(1, 5))), f"Page {seed}-{number}."])
+        for number in range(count)
+    ]
+
+
+def arguments(overrides):
+    return [f"{key}={value}" for key, value in overrides.items()]
+
+
+def plm(*words, devices=1, **options):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+    return subprocess.run([PLM, *map(str, words)], capture_output=True, text=True, env=environment, **options)
+
+
+def logged(run):
+    """The run's figures, without the one that depends on the clock."""
+    rows = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
+
+
+def losses(run):
+    return [row["loss"] for row in logged(run)]
+
+
+def saved_state(model):
+    import jax
+
+    from plm_jax.checkpoint import restore, saved_shapes
+    from plm_jax.folder import find_checkpoint
+    from plm_jax.sharding import make_mesh, with_placement
+
+    checkpoint = find_checkpoint(model)[1]
+    return [
+        np.asarray(leaf)
+        for leaf in jax.tree.leaves(restore(checkpoint, with_placement(saved_shapes(checkpoint), make_mesh())))
+    ]
+
+
+def assert_identical(run, other):
+    assert logged(run) == logged(other)
+    for ours, theirs in zip(saved_state(run), saved_state(other), strict=True):
+        assert ours.tobytes() == theirs.tobytes()
+
+
+def experiment(overrides, preset="fast"):
+    from plm_jax.config import load_config
+    from plm_jax.run import set_up
+
+    return set_up(load_config(preset, overrides))
+
+
+def stored_documents(shards, tokenizer):
+    return [
+        tokenizer.decode(tokens.tolist()).removeprefix(" ")
+        for shard in shards
+        for tokens in np.split(shard.tokens, shard.documents[1:-1])
+    ]
+
+
+def interrupt_at(monkeypatch, step):
+    """Presses Ctrl-C, once, while the given step is under way."""
+    import signal
+
+    from plm_jax import loop
+
+    rate, pending = loop.learning_rate, [step]
+
+    def watching(settings, current, steps):
+        if current in pending:
+            pending.clear()
+            signal.raise_signal(signal.SIGINT)
+        return rate(settings, current, steps)
+
+    monkeypatch.setattr(loop, "learning_rate", watching)

@@ -1,0 +1,101 @@
+"""What every objective must do. Registering one is enough to bring it here."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import plm_jax
+from plm_jax.data.batches import Batches, Split
+from plm_jax.objective import objectives, summarize
+from plm_jax.run import build_engine
+from plm_jax.step import gradient, micro_batch
+
+from support import assert_identical, experiment, interrupt_at, logged
+
+
+@pytest.fixture(
+    scope="module", params=[(name, style) for name in objectives() for style in ("classic", "modern")], ids="-".join
+)
+def overrides(request, small):
+    name, style = request.param
+    return small | {"objective.name": name, "model.style": style}
+
+
+@pytest.fixture(scope="module")
+def case(overrides):
+    setup = experiment(overrides, "roberta")
+    engine = build_engine(setup)
+    return setup, engine, engine.trainer.initial_state(0)["params"]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def gradient_of(objective, params, batch):
+    return gradient(objective, params, batch, 0.5)
+
+
+def test_the_loss_is_finite_and_reaches_every_parameter(case):
+    _, engine, params = case
+    grads, terms = gradient_of(engine.objective, params, engine.batches.shuffled(1))
+    assert 0 < summarize(terms)["loss"] < 100
+    for path, grad in jax.tree.leaves_with_path(grads):
+        assert np.isfinite(grad).all(), path
+        # Softmax ignores a shift that all keys share, so without rotation their bias has no gradient in theory.
+        assert np.abs(grad).max() > 0 or "['key']['bias']" in jax.tree_util.keystr(path), path
+
+
+@pytest.mark.parametrize("micro_batches", [5, 12])
+def test_the_gradient_is_the_same_under_any_split(case, micro_batches):
+    """Dropout is on, and five micro-batches of three rows end in one that is all filler."""
+    setup, engine, params = case
+    whole, terms = gradient_of(engine.objective, params, engine.batches.shuffled(3))
+    batch = Batches(setup.streams, setup.config.seed, Split(micro_batches)).shuffled(3)
+    split, split_terms = gradient_of(engine.objective, params, batch)
+    assert summarize(split_terms) == pytest.approx(summarize(terms), rel=1e-5)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6), whole, split)
+
+
+def test_a_batch_without_targets_contributes_zero(case):
+    setup, engine, params = case
+    batches = Batches(setup.streams, 0, Split())
+    grads, terms = gradient_of(engine.objective, params, batches.in_order(batches.once_through()))
+    assert summarize(terms)["loss"] == 0
+    assert all((grad == 0).all() for grad in jax.tree.leaves(grads))
+
+
+def test_a_packed_document_equals_itself_alone(case):
+    _, engine, params = case
+    params = jax.tree.map(lambda array: array * 5 if array.ndim == 2 else array, params)  # so that attention matters
+    fields = next(iter(micro_batch(engine.batches.shuffled(1)).values()))
+    ids, segments = fields["ids"], fields["segments"]
+    assert (segments == 2).any()
+    alone, alone_segments = np.zeros_like(ids), np.zeros_like(ids)
+    for row in range(len(ids)):
+        document = ids[row, segments[row] == 2]
+        alone[row, : len(document)], alone_segments[row, : len(document)] = document, 1
+
+    @jax.jit
+    def encode(ids, segments):
+        return engine.objective.apply({"params": params}, method=lambda module: module.backbone(ids, segments))
+
+    np.testing.assert_allclose(
+        encode(ids, segments)[segments == 2], encode(alone, alone_segments)[alone_segments == 1], atol=2e-5
+    )
+
+
+def test_resuming_is_exact(overrides, tmp_path, monkeypatch):
+    overrides = overrides | {"steps": 150, "optimizer.lr": 1e-3}
+    unbroken = plm_jax.train("roberta", **overrides, out=tmp_path / "unbroken")
+    assert experiment(overrides, "roberta").steps_per_epoch < 133  # the stop comes within the second epoch
+    interrupt_at(monkeypatch, 133)
+    with pytest.raises(KeyboardInterrupt):
+        plm_jax.train("roberta", **overrides, out=tmp_path / "broken")
+    assert logged(tmp_path / "broken")[-1]["step"] == 133
+    assert_identical(plm_jax.train("roberta", **overrides, out=tmp_path / "broken"), unbroken)
+
+
+def test_it_learns_a_tiny_corpus(overrides, tmp_path):
+    changes = {"steps": 800, "optimizer.lr": 5e-3, "eval.every": 800, "log.every": 100}
+    rows = logged(plm_jax.train("roberta", **overrides | changes, out=tmp_path / "run"))
+    assert rows[-1]["eval/loss"] < 0.45 * rows[0]["loss"]

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from plm_jax.data.tokenizer import Vocabulary
+from plm_jax.hashing import fold, root
+from plm_jax.objectives.masking import mask_tokens
+
+VOCABULARY = Vocabulary(size=1000, pad=0, cls=2, sep=3, mask=999, unknown=1, special=(0, 1, 2, 3, 999))
+ROW = np.array([2, *range(100, 130), 3, 2, *range(130, 153), 3, 0, 0, 0])  # 53 ordinary tokens
+ORDINARY = ROW >= 100
+ROWS = 4000
+
+
+def mask(rate, seed=0, **options):
+    masked = mask_tokens(np.tile(ROW, (ROWS, 1)), fold(root(seed), np.arange(ROWS)), VOCABULARY, rate, **options)
+    chosen = np.zeros((ROWS, len(ROW)), int)
+    np.add.at(chosen, (np.arange(ROWS)[:, None], np.asarray(masked.picked)), np.asarray(masked.used))
+    assert np.array_equal(masked.targets, ROW[masked.picked])
+    return np.asarray(masked.ids), chosen
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.15, 0.3, 1.0])
+def test_distinct_ordinary_tokens_are_chosen_evenly_at_the_rate(rate):
+    ids, chosen = mask(rate)
+    assert chosen.max() == 1
+    assert not chosen[:, ~ORDINARY].any()
+    assert (ids == ROW)[chosen == 0].all()
+    assert set(chosen.sum(axis=1)) <= {np.floor(53 * rate), np.ceil(53 * rate)}
+    assert chosen.sum() / ROWS == pytest.approx(53 * rate, abs=0.03)
+    assert chosen[:, ORDINARY].mean(axis=0) == pytest.approx(rate, abs=0.03)
+
+
+@pytest.mark.parametrize(("mask_share", "random_share"), [(0.8, 0.1), (1, 0), (0.2, 0.7)])
+def test_the_shares_of_masked_replaced_and_kept(mask_share, random_share):
+    ids, chosen = mask(0.3, mask_share=mask_share, random_share=random_share)
+    replaced = ids[(ids != ROW) & (ids != VOCABULARY.mask)]
+    assert (ids == VOCABULARY.mask).sum() / chosen.sum() == pytest.approx(mask_share, abs=0.01)
+    assert len(replaced) / chosen.sum() == pytest.approx(random_share, abs=0.01)
+    assert not random_share or (replaced.min(), replaced.max()) == (4, 998)
+
+
+def test_identical_rows_get_different_masks_and_a_seed_replays_them():
+    ids, _ = mask(0.15)
+    assert len(np.unique(ids, axis=0)) == ROWS
+    assert np.array_equal(ids, mask(0.15)[0])
+    assert not np.array_equal(ids, mask(0.15, seed=1)[0])
+
+
+def test_a_word_is_chosen_whole_or_not_at_all_and_the_rate_holds():
+    starts = np.random.default_rng(0).random(len(ROW)) < 0.4
+    starts[[1, 33]] = False  # a document may begin in the middle of a word
+    _, chosen = mask(0.15, word_starts=np.tile(starts, (ROWS, 1)))
+    inside = np.flatnonzero(~starts & ORDINARY & np.roll(ORDINARY, 1))
+    assert np.array_equal(chosen[:, inside], chosen[:, inside - 1])
+    assert not chosen[:, ~ORDINARY].any()
+    assert chosen.sum() / ROWS == pytest.approx(53 * 0.15, rel=0.02)
