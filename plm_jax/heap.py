@@ -6,28 +6,35 @@ page faults then take about 40% of a small model's step. Other C libraries are l
 
 import ctypes
 import platform
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
-_GROWTH = 64 * 2**20
+_SETTLING_STEPS = 2
+_GROWTH = 1.25
 
 _libc: ctypes.CDLL | None = None
-_heap_end = 0
+_steps_since_release = _settled_pages = 0
 
 
 def keep_freed_memory() -> None:
     """It affects threads that start later, so it must come before JAX starts its own."""
     global _libc
-    if platform.libc_ver()[0] == "glibc":
+    if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
         _libc = ctypes.CDLL(None)
-        _libc.sbrk.restype = ctypes.c_size_t
         _libc.mallopt(_M_ARENA_MAX, 1)  # only the main arena can hold a block of any size
         _libc.mallopt(_M_MMAP_MAX, 0)
         _libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def release_gaps() -> None:
-    """Call between steps. Now and then the freed block cannot be reused; the heap grows, and the gap is given back."""
-    global _heap_end
-    if _libc and _libc.sbrk(ctypes.c_ssize_t(0)) > _heap_end + _GROWTH:
+    """Call once a step. Now and then alignment keeps the freed block from being reused; this gives such gaps back."""
+    global _steps_since_release, _settled_pages
+    if not _libc:
+        return
+    _steps_since_release += 1
+    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+    if _steps_since_release == _SETTLING_STEPS and _settled_pages:
+        _settled_pages = resident_pages
+    elif _steps_since_release > _SETTLING_STEPS and resident_pages > _settled_pages * _GROWTH:
         _libc.malloc_trim(ctypes.c_size_t(0))
-        _heap_end = _libc.sbrk(ctypes.c_ssize_t(0))
+        _steps_since_release, _settled_pages = 0, resident_pages

@@ -1,0 +1,140 @@
+"""Times the classic masked-token step beside transformers on PyTorch, in one run.
+
+    python bench/step.py --peer PYTHON_WITH_TORCH [--precision float32]
+
+Both sides train a RoBERTa-style encoder on full rows: vocabulary 30,522, length 128, dropout 0.1, 15% targets, AdamW.
+Each measurement has a process to itself. The peer gets every combination of its settings, and its best one counts.
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+VOCABULARY, LENGTH = 30_522, 128
+CASES = {"mini": {"layers": 4, "width": 256, "rows": 32}, "base": {"layers": 12, "width": 768, "rows": 8}}
+
+
+def tokens_per_second(step, rows, seconds=8):
+    """The median over at least five steps, after three that compile and warm up."""
+    for _ in range(3):
+        step()
+    times = []
+    while len(times) < 5 or sum(times) < seconds:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return rows * LENGTH / statistics.median(times)
+
+
+def ours(layers, width, rows, precision):
+    from plm_jax import hardware, heap
+
+    hardware.configure_runtime()
+    import jax
+    import numpy as np
+
+    from plm_jax.config import load_config
+    from plm_jax.data.tokenizer import Vocabulary
+    from plm_jax.models.architecture import Architecture
+    from plm_jax.objective import resolve
+    from plm_jax.optim import optimizer
+    from plm_jax.sharding import make_mesh, put_batch
+    from plm_jax.step import Trainer
+
+    config = load_config("roberta", {"model.layers": layers, "model.width": width, "hardware.precision": precision}).config
+    arch = Architecture.of(config.model, VOCABULARY, LENGTH)
+    compute = hardware.choose_compute(config.hardware, arch, LENGTH, train=True)
+    kind, settings = resolve(config.objective)
+    objective = kind(settings, arch, Vocabulary(VOCABULARY, 0, 2, 3, 4, 1, special=(0, 1, 2, 3, 4)), compute)
+
+    shape = hardware.choose_split(config.hardware, arch, compute, LENGTH, rows).rows(rows).shape
+    rng, mesh = np.random.default_rng(0), make_mesh()
+    ids, seeds = rng.integers(5, VOCABULARY, (*shape, LENGTH), np.int32), rng.integers(0, 2**32, shape, np.uint32)
+    ids[..., 0], ids[..., -1] = 2, 3
+    batch = put_batch({"text": {"ids": ids, "segments": np.ones_like(ids), "seeds": seeds, "mask_seeds": seeds}}, mesh)
+    trainer = Trainer(objective, optimizer(config.optimizer, compute.dtype), mesh, batch)
+    state = trainer.initial_state(0)
+
+    def step():
+        nonlocal state
+        state, outcome = trainer.step(state, batch, np.float32(1e-4), np.float32(0))
+        heap.release_gaps()
+        jax.block_until_ready((state, outcome))
+
+    return tokens_per_second(step, rows)
+
+
+def peer(layers, width, rows, precision, compiled, allocator):
+    if allocator:  # the setting that we use helps PyTorch too
+        import runpy
+
+        runpy.run_path(str(Path(__file__).parents[1] / "plm_jax/heap.py"))["keep_freed_memory"]()
+    import torch
+    import transformers
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    config = transformers.RobertaConfig(
+        vocab_size=VOCABULARY,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        num_attention_heads=width // 64,
+        intermediate_size=4 * width,
+        type_vocab_size=1,
+        attn_implementation="sdpa",
+    )
+    model = transformers.RobertaForMaskedLM(config).to(device).train()
+    adamw = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    forward = torch.compile(model) if compiled else model
+    ids = torch.randint(5, VOCABULARY, (rows, LENGTH), device=device)
+    labels = torch.where(torch.rand(ids.shape, device=device) < 0.15, ids, -100)
+
+    def step():
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
+            loss = forward(input_ids=ids, labels=labels).loss
+        loss.backward()
+        adamw.step()
+        adamw.zero_grad()
+        loss.item()
+
+    return tokens_per_second(step, rows)
+
+
+def measure(python, side, **settings):
+    command = [python, __file__, "--one", json.dumps([side, settings])]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
+    rate = float(result.stdout.split()[-1])
+    print(f"{side} {settings}: {rate:,.0f}", file=sys.stderr)
+    return rate
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--peer", default=sys.executable, help="a Python that has torch and transformers")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], help="both sides; otherwise each one's best")
+    parser.add_argument("--one", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.one:
+        side, settings = json.loads(options.one)
+        print({"ours": ours, "peer": peer}[side](**settings))
+        return
+
+    print("| Model | plm-jax, tokens/s | transformers, tokens/s | Ratio | The peer's best settings |\n|---|---|---|---|---|")
+    for name, case in CASES.items():
+        own = measure(sys.executable, "ours", **case, precision=options.precision or "auto")
+        precisions = [options.precision] if options.precision else ["float32", "bfloat16"]
+        variants = [
+            {"precision": precision, "compiled": compiled, "allocator": allocator}
+            for precision, compiled, allocator in itertools.product(precisions, (False, True), (False, True))
+        ]
+        rate, best = max(((measure(options.peer, "peer", **case, **v), v) for v in variants), key=lambda pair: pair[0])
+        described = ", ".join(value if key == "precision" else key for key, value in best.items() if value)
+        print(f"| {name}, batch {case['rows']} | {own:,.0f} | {rate:,.0f} | {own / rate:.2f} | {described} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
