@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := runs/demo
 
-.PHONY: install demo test bench
+.PHONY: install demo test parity parity-full bench
 
 install: .venv/installed
 
@@ -25,14 +25,24 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4
 
-# PyTorch and transformers live apart from the package. pip chooses PyTorch's build.
+# PyTorch and transformers live in an environment of their own. Where PyTorch's default build is for CUDA,
+# PIP_EXTRA_INDEX_URL can name the index of its CPU build.
 PEER_PYTHON ?= $(PYTHON)
+PEER := .venv-peer/bin
 
-.venv-peer/installed: bench/requirements.txt
+.venv-peer/installed: pyproject.toml constraints.txt parity/requirements.txt
 	$(PEER_PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python -m pip install --quiet --requirement bench/requirements.txt
+	$(PEER)/python -m pip install --quiet --constraint constraints.txt --constraint parity/requirements.txt uv torch
+	$(PEER)/uv pip install --quiet --compile-bytecode --python $(PEER)/python --constraint constraints.txt \
+		--requirement parity/requirements.txt --editable '.[dev]'
 	touch $@
 
+parity: .venv-peer/installed
+	$(PEER)/pytest --quiet --numprocesses 2 --dist loadfile parity
+
+parity-full: .venv-peer/installed
+	$(PEER)/pytest --quiet --capture no --full parity/test_published.py parity/test_training.py
+
 bench: install .venv-peer/installed
-	$(BIN)/python bench/step.py --peer .venv-peer/bin/python
+	$(BIN)/python bench/step.py --peer $(PEER)/python
 	$(if $(TEXT),$(BIN)/python bench/data.py '$(TEXT)',@echo 'Add TEXT=FOLDER to time preparation and input too.')

@@ -60,11 +60,12 @@ def write_copies(documents, folder, copies):
 
 def input_speed(store, batch_size, seq_len, preset):
     overrides = {"data.train": store, "batch_size": batch_size, "seq_len": seq_len}
-    batches = Batches(set_up(load_config(preset, overrides)).streams, 0, Split())
+    batches = Batches(set_up(load_config(preset, overrides)).streams[-1], 0)
     start, step, tokens = time.perf_counter(), 0, 0
     while time.perf_counter() - start < 3:
         step += 1
-        tokens += (batches.shuffled(step)["text"]["segments"] > 0).sum()
+        (fields,) = batches.shuffled(step, Split()).values()
+        tokens += (fields["segments"] > 0).sum()
     return tokens / (time.perf_counter() - start)
 
 
@@ -74,7 +75,9 @@ def main(text):
     megabytes = sum(len(document.encode()) for document in documents) / 1e6
     with tempfile.TemporaryDirectory() as scratch:
         write_copies(documents, Path(scratch, "tenfold"), 10)
-        print("| Text | Tokenizer | Seconds | MB/s | SentencePiece, MB/s | Ratio | Peak memory, MB |\n" + "|---" * 7 + "|")
+        print(
+            "| Text | Tokenizer | Seconds | MB/s | SentencePiece, MB/s | Ratio | Peak memory, MB |\n" + "|---" * 7 + "|"
+        )
         for path, size in (text, megabytes), (Path(scratch, "tenfold"), 10 * megabytes):
             trained = prepare(scratch, f"data.train={path}")
             model = trained[2] / "tokenizer.model"
@@ -85,7 +88,12 @@ def main(text):
                 print(f"| {size:,.0f} MB | {name} | {seconds:.1f} | {speeds} | {peak:,.0f} |", flush=True)
         rows = [
             f"| {preset} | {batch_size} x {seq_len} | {input_speed(given[2], batch_size, seq_len, preset) / 1e6:.0f} |"
-            for preset, batch_size, seq_len in [("fast", 32, 128), ("fast", 256, 128), ("roberta", 8192, 512)]
+            for preset, batch_size, seq_len in [
+                ("fast", 32, 128),
+                ("fast", 256, 128),
+                ("roberta", 8192, 512),
+                ("bert", 256, 512),
+            ]
         ]
         print("\n| Preset | Batch | Million tokens/s |\n|---|---|---|", *rows, sep="\n")
 

@@ -3,11 +3,11 @@
     python bench/step.py --peer PYTHON_WITH_TORCH [--precision float32]
 
 Both sides train a RoBERTa-style encoder on full rows: vocabulary 30,522, length 128, dropout 0.1, 15% targets, AdamW.
-Each measurement has a process to itself. The peer gets every combination of its settings, and its best one counts.
+Each measurement has a process to itself. The peer is tried in both precisions, with our allocator setting and with
+torch.compile, and its best result counts.
 """
 
 import argparse
-import itertools
 import json
 import statistics
 import subprocess
@@ -46,13 +46,14 @@ def ours(layers, width, rows, precision):
     from plm_jax.sharding import make_mesh, put_batch
     from plm_jax.step import Trainer
 
-    config = load_config("roberta", {"model.layers": layers, "model.width": width, "hardware.precision": precision}).config
+    overrides = {"model.layers": layers, "model.width": width, "hardware.precision": precision}
+    config = load_config("roberta", overrides | {"seq_len": LENGTH, "batch_size": rows}).config
     arch = Architecture.of(config.model, VOCABULARY, LENGTH)
-    compute = hardware.choose_compute(config.hardware, arch, LENGTH, train=True)
+    compute = hardware.choose_compute(config, arch, train=True)
     kind, settings = resolve(config.objective)
     objective = kind(settings, arch, Vocabulary(VOCABULARY, 0, 2, 3, 4, 1, special=(0, 1, 2, 3, 4)), compute)
 
-    shape = hardware.choose_split(config.hardware, arch, compute, LENGTH, rows).rows(rows).shape
+    shape = hardware.choose_split(config, arch, compute, rows).rows(rows).shape
     rng, mesh = np.random.default_rng(0), make_mesh()
     ids, seeds = rng.integers(5, VOCABULARY, (*shape, LENGTH), np.int32), rng.integers(0, 2**32, shape, np.uint32)
     ids[..., 0], ids[..., -1] = 2, 3
@@ -112,6 +113,16 @@ def measure(python, side, **settings):
     return rate
 
 
+def best_peer(python, case, precision):
+    """Changes one setting at a time, and keeps each change that helps."""
+    best = {"precision": precision or "float32", "compiled": False, "allocator": True}
+    rate = measure(python, "peer", **case, **best)
+    for change in [{"precision": "bfloat16"}] * (not precision) + [{"allocator": False}, {"compiled": True}]:
+        if (changed := measure(python, "peer", **case, **best | change)) > rate:
+            rate, best = changed, best | change
+    return rate, best
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peer", default=sys.executable, help="a Python that has torch and transformers")
@@ -123,17 +134,15 @@ def main():
         print({"ours": ours, "peer": peer}[side](**settings))
         return
 
-    print("| Model | plm-jax, tokens/s | transformers, tokens/s | Ratio | The peer's best settings |\n|---|---|---|---|---|")
+    print("| Model | plm-jax, tokens/s | transformers, tokens/s | Ratio | The peer's best settings |")
+    print("|---" * 5 + "|")
     for name, case in CASES.items():
         own = measure(sys.executable, "ours", **case, precision=options.precision or "auto")
-        precisions = [options.precision] if options.precision else ["float32", "bfloat16"]
-        variants = [
-            {"precision": precision, "compiled": compiled, "allocator": allocator}
-            for precision, compiled, allocator in itertools.product(precisions, (False, True), (False, True))
-        ]
-        rate, best = max(((measure(options.peer, "peer", **case, **v), v) for v in variants), key=lambda pair: pair[0])
+        rate, best = best_peer(options.peer, case, options.precision)
         described = ", ".join(value if key == "precision" else key for key, value in best.items() if value)
-        print(f"| {name}, batch {case['rows']} | {own:,.0f} | {rate:,.0f} | {own / rate:.2f} | {described} |", flush=True)
+        print(
+            f"| {name}, batch {case['rows']} | {own:,.0f} | {rate:,.0f} | {own / rate:.2f} | {described} |", flush=True
+        )
 
 
 if __name__ == "__main__":

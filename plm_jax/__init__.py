@@ -33,7 +33,7 @@ def prepare(config: str | os.PathLike[str], /, **overrides: Any) -> list[Path]:
 
 
 def load(model: str | os.PathLike[str], /, **overrides: Any) -> "Model":
-    """Opens a run folder, or one checkpoint in it. Overrides may set `hardware.*` and how `data.*` is read."""
+    """Opens a run folder, one checkpoint in it, a Hugging Face folder or a hub name."""
     from plm_jax.predict import Model
 
     return Model(model, overrides)

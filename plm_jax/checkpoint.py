@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
-from jax.tree_util import keystr
+from flax.traverse_util import flatten_dict
 from orbax.checkpoint import checkpoint_managers as policies
 
 from plm_jax.errors import TrainingError, UserError
 from plm_jax.settings import CheckpointSettings
+from plm_jax.transfer import Weights, check_shapes
 
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure at length, and then raises it
 
@@ -30,18 +32,21 @@ def saved_shapes(checkpoint: Path) -> Any:
 def restore(checkpoint: Path, shapes: Any) -> Any:
     """Loads the part of a checkpoint that `shapes` describes, placed as it says, whatever mesh saved it."""
     # Orbax would pass over a missing weight, and load a misshapen one.
-    saved, wanted = _by_name(saved_shapes(checkpoint)["params"]), _by_name(shapes["params"])
-    if unfit := [name for name, shape in wanted.items() if saved.get(name) != shape]:
-        listed = (f"{name} is {saved.get(name, 'missing')}, not {wanted[name]}" for name in unfit[:5])
-        raise UserError(f"{checkpoint} does not fit the model in {len(unfit)} weights: {'; '.join(listed)}.")
+    check_shapes(_by_name(saved_shapes(checkpoint)["params"]), _by_name(shapes["params"]), str(checkpoint))
     placement = ocp.checkpoint_utils.construct_restore_args(shapes)
     with _reading(checkpoint) as checkpointer:
         arguments = ocp.args.PyTreeRestore(shapes, restore_args=placement, partial_restore=True)
         return checkpointer.restore(checkpoint.absolute() / "state", args=arguments)
 
 
+def read_params(checkpoint: Path) -> Weights:
+    """On the host."""
+    empty = {"params": jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), saved_shapes(checkpoint)["params"])}
+    return flatten_dict(restore(checkpoint, empty)["params"], sep="/")
+
+
 def _by_name(tree: Any) -> dict[str, tuple[int, ...]]:
-    return {keystr(path, simple=True, separator="/"): leaf.shape for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {name: leaf.shape for name, leaf in flatten_dict(tree, sep="/").items()}
 
 
 @contextlib.contextmanager

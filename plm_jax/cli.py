@@ -19,8 +19,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset: demo, fast, roberta.")]
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, or one checkpoint in it.")]
+ConfigName = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset: fast, bert, continue, ...")
+]
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, a Hugging Face folder or a hub name.")
+]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as model.size=mini.")]
 
 
@@ -62,6 +66,12 @@ def fill_mask(
     for candidates in plm_jax.load(model).fill_mask(text, top):
         rounded = [candidate | {"score": float(f"{candidate['score']:.4g}")} for candidate in candidates]
         print(json.dumps(rounded, ensure_ascii=False))
+
+
+@app.command()
+def export(model: ModelName, folder: Annotated[str, typer.Argument(metavar="DIR", help="A new folder.")]) -> None:
+    """Write a folder that transformers' Auto classes load, tokenizer included."""
+    plm_jax.load(model).export(folder)
 
 
 def _parsed(overrides: list[str] | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,8 +16,11 @@ from plm_jax.settings import Config, parse
 _PACKAGE = Path(__file__).parent
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-_WHOLE_VALUES = ("data.train", "data.eval")  # their mappings are keyed by paths, which may hold dots
+_WHOLE_VALUES = ("data.train", "data.eval", "data.general")  # their mappings are keyed by paths, which may hold dots
+# Setting the first unsets an inherited second.
 _ALTERNATIVES = {"steps": "epochs", "epochs": "steps", "init": "branch", "branch": "init"}
+_ALTERNATIVES["optimizer.lr"] = "optimizer.lr_batch_size"
+_REQUIRED = "???"
 _NULLS = ("", "~", "null", "none")
 
 
@@ -47,8 +51,13 @@ def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any]) -> R
         for key in layer:
             entries.pop(_ALTERNATIVES.get(key, ""), None)
         entries |= layer
+    if missing := [key for key, entry in entries.items() if entry.value == _REQUIRED]:
+        raise UserError(f"{name} needs a value for {missing[0]}. Add {missing[0]}=... to the command.")
     origins = {key: entry.origin for key, entry in entries.items()}
     config = parse(Config, nest({key: entry.value for key, entry in entries.items()}), origins=origins)
+    if full := config.optimizer.lr_batch_size:  # a large batch's rate would wreck a model at a small batch
+        scaled = {"lr": config.optimizer.lr * math.sqrt(min(1, config.batch_size / full)), "lr_batch_size": None}
+        config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update=scaled)})
     return Request(config, frozenset(key for key, entry in entries.items() if not entry.from_preset), origins)
 
 

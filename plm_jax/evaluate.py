@@ -1,7 +1,7 @@
 """An objective's terms over held-out text. Every example counts once, with seeds that no run or machine changes."""
 
 import dataclasses
-import math
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -24,11 +24,18 @@ _SEED = 0
 
 
 class Evaluator:
+    """Figures for a general corpus, if there is one, are named `general/...`."""
+
     def __init__(self, objective: Objective, corpus: Corpus, config: Config, split: Split, mesh: Mesh) -> None:
-        rows = math.ceil(config.batch_size / split.micro_batches)
-        streams = objective.streams(corpus, config.seq_len, rows, train=False)
-        self._batches = Batches(streams, _SEED, dataclasses.replace(split, micro_batches=1))
-        self._mesh = mesh
+        rows = split.per_device(config.batch_size) * split.devices
+        self._texts = {
+            prefix: Batches(
+                objective.streams(Corpus(corpus.tokenizer, shards), config.seq_len, rows, train=False), _SEED
+            )
+            for prefix, shards in (("", corpus.held_out), ("general/", corpus.general_held_out))
+            if shards
+        }
+        self._split, self._mesh = dataclasses.replace(split, share=Fraction(1)), mesh
 
         def terms(params: Any, batch: Batch) -> Any:
             return objective.apply({"params": params}, micro_batch(batch), train=False, progress=jnp.ones(()))
@@ -36,13 +43,20 @@ class Evaluator:
         self._terms = jit(terms)
 
     def __call__(self, params: Any) -> dict[str, float]:
-        count = self._batches.once_through()
-        batches = prefetched(lambda index: put_batch(self._batches.in_order(index), self._mesh), range(count))
-        sums: Terms | None = None
+        return {
+            prefix + name: value
+            for prefix, batches in self._texts.items()
+            for name, value in summarize(self._sums(params, batches)).items()
+        }
+
+    def _sums(self, params: Any, batches: Batches) -> Terms:
+        count = batches.once_through()
+        placed = prefetched(lambda index: put_batch(batches.in_order(index, self._split), self._mesh), range(count))
+        sums: Terms = {}
         with progress("Evaluating", count) as advance:
-            for done, batch in enumerate(batches, 1):
+            for done, batch in enumerate(placed, 1):
                 terms = jax.tree.map(np.float64, jax.device_get(self._terms(params, batch)))
-                sums = terms if sums is None else optax.tree.add(sums, terms)
+                sums = optax.tree.add(sums, terms) if sums else terms
                 heap.release_gaps()
                 advance(done, "")
-        return summarize(sums or {})
+        return sums

@@ -28,7 +28,7 @@ def atomically(target: Path) -> Iterator[Path]:
     scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=target.parent))
     try:
         yield scratch / target.name
-        if not target.is_dir():  # the worker of a killed job may have finished the same folder meanwhile
+        if not any(target.glob("*")):  # the worker of a killed job may have finished the same folder meanwhile
             (scratch / target.name).replace(target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -9,18 +9,21 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import safetensors.numpy
 
 from plm_jax.checkpoint import saved_steps
 from plm_jax.config import dump_config
 from plm_jax.data.corpus import Corpus
 from plm_jax.data.store import Shard, copy_shards
-from plm_jax.data.tokenizer import Tokenizer
+from plm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
 from plm_jax.errors import UserError
 from plm_jax.files import PARTIAL, read_record, write_bytes, write_record
 from plm_jax.models.architecture import Architecture
 from plm_jax.settings import Config, parse
+from plm_jax.transfer import Weights
 
 _RECORD = "run.json"
+_CARRIED = "carried.safetensors"
 _LOCK = ".lock"
 
 
@@ -33,6 +36,7 @@ class Record:
     unigram_loss: float | None
     finished: list[int] = dataclasses.field(default_factory=list)  # where it had ended before being extended
     parent: dict[str, Any] | None = None
+    published: dict[str, Any] | None = None  # the config.json of the published model that it descends from
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +56,15 @@ class RunFolder:
         return Record(config, arch, **values)
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.path)
+        return load_tokenizer(self.path)
 
-    def held_out(self) -> list[Shard]:
-        return [Shard(folder) for folder in sorted(self.path.glob("held_out/[0-9]*"))]
+    def corpus(self) -> Corpus:
+        """Its held-out text."""
+        texts = ([Shard(path) for path in sorted(self.path.glob(f"{name}/[0-9]*"))] for name in ("held_out", "general"))
+        return Corpus(self.tokenizer(), next(texts), next(texts))
+
+    def carried(self) -> Weights:
+        return safetensors.numpy.load_file(self.path / _CARRIED) if (self.path / _CARRIED).exists() else {}
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -78,14 +87,22 @@ class RunFolder:
     def _entries(self) -> list[Path]:
         return [path for path in self.path.glob("*") if path.name != _LOCK and not path.name.startswith(PARTIAL)]
 
-    def write(self, record: Record, corpus: Corpus) -> None:
+    def write(self, record: Record, corpus: Corpus, carried: Weights) -> None:
         values = dataclasses.asdict(record) | {"config": record.config.model_dump(mode="json")}
         write_record(self.path / _RECORD, values)
         write_bytes(self.path / "config.yaml", dump_config(record.config).encode())
-        if not self.last_step():
-            corpus.tokenizer.save(self.path)
-            shutil.rmtree(self.path / "held_out", ignore_errors=True)
-            copy_shards(corpus.held_out, self.path / "held_out")
+        if self.last_step():
+            return
+        for stale in *FILE_NAMES, _CARRIED:  # of an earlier start that saved nothing
+            (self.path / stale).unlink(missing_ok=True)
+        corpus.tokenizer.save(self.path)
+        for name, shards in ("held_out", corpus.held_out), ("general", corpus.general_held_out):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+            if shards:
+                copy_shards(shards, self.path / name)
+        if carried:
+            contiguous = {name: array.copy(order="C") for name, array in carried.items()}
+            write_bytes(self.path / _CARRIED, safetensors.numpy.save(contiguous))
 
 
 def find_checkpoint(model: str | os.PathLike[str]) -> tuple[RunFolder, Path]:
@@ -95,7 +112,9 @@ def find_checkpoint(model: str | os.PathLike[str]) -> tuple[RunFolder, Path]:
     is_checkpoint &= path.absolute().parent.name == "checkpoints"
     run = RunFolder(path.absolute().parent.parent if is_checkpoint else path)
     if not (run.path / _RECORD).is_file():
-        raise UserError(f"{path} is not a run folder. Give the out= of a run, or one of its checkpoints/STEP folders.")
+        raise UserError(
+            f"{path} is not a model. Give a run folder, one of its checkpoints, a Hugging Face folder or a hub name."
+        )
     steps = saved_steps(run.checkpoints)
     if not steps:
         raise UserError(

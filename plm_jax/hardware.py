@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from plm_jax.files import cache_folder
 from plm_jax.models.architecture import Architecture
 from plm_jax.models.attention import Kernel, attend, visibility
 from plm_jax.models.transformer import Compute
-from plm_jax.settings import HardwareSettings
+from plm_jax.settings import Config
 
 _CPU_TOKENS = 4096  # in a micro-batch; more gains no speed on a CPU
 _CPU_BYTES = 3e9
@@ -54,7 +55,8 @@ def _is_ampere_or_later(device: Any) -> bool:
     return bool(re.fullmatch(r"\d+\.\d+", capability)) and float(capability) >= 8
 
 
-def choose_compute(settings: HardwareSettings, arch: Architecture, seq_len: int, *, train: bool) -> Compute:
+def choose_compute(config: Config, arch: Architecture, *, train: bool) -> Compute:
+    settings, lengths = config.hardware, {phase.seq_len for _, phase in config.all_phases()}
     dtype = settings.precision if settings.precision != "auto" else "bfloat16" if has_bfloat16() else "float32"
     if settings.attention == "xla":
         return Compute(dtype, "xla")
@@ -65,7 +67,7 @@ def choose_compute(settings: HardwareSettings, arch: Architecture, seq_len: int,
     elif train and arch.attention_dropout:
         obstacle = "it needs model.attention_dropout=0"
     else:
-        obstacle = kernel_fault("cudnn", arch, seq_len)
+        obstacle = max(kernel_fault("cudnn", arch, length) for length in lengths)
     if obstacle and settings.attention == "cudnn":
         raise UserError(f"hardware.attention=cudnn cannot be used: {obstacle}.")
     if obstacle and jax.default_backend() == "gpu":
@@ -91,10 +93,12 @@ def kernel_fault(kernel: Kernel, arch: Architecture, seq_len: int) -> str:
     return "" if agrees else "its results differ from the reference's"
 
 
-def choose_split(settings: HardwareSettings, arch: Architecture, compute: Compute, seq_len: int, rows: int) -> Split:
-    limit = settings.micro_batch or _rows_that_fit(arch, compute, seq_len, settings.fsdp)
+def choose_split(config: Config, arch: Architecture, compute: Compute, rows: int) -> Split:
+    """Divides the `rows` that a step usually has into even micro-batches."""
+    limit = config.hardware.micro_batch or _rows_that_fit(arch, compute, config.seq_len, config.hardware.fsdp)
     devices = jax.device_count()
-    return Split(math.ceil(rows / devices / limit), devices, jax.process_index(), jax.process_count())
+    per_device = math.ceil(rows / devices / math.ceil(rows / devices / limit))
+    return Split(Fraction(per_device * devices, config.batch_size), devices, jax.process_index(), jax.process_count())
 
 
 def _rows_that_fit(arch: Architecture, compute: Compute, seq_len: int, fsdp: int) -> int:

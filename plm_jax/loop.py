@@ -6,7 +6,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,14 +16,25 @@ import numpy as np
 from plm_jax import heap
 from plm_jax.checkpoint import Saver
 from plm_jax.console import progress, say
-from plm_jax.data.batches import Batches, prefetched
+from plm_jax.data.batches import Batches, Split, prefetched
 from plm_jax.errors import TrainingError
 from plm_jax.metrics import MetricsLog
-from plm_jax.objective import summarize
+from plm_jax.objective import Batch, summarize
 from plm_jax.optim import learning_rate
 from plm_jax.settings import Config
 from plm_jax.sharding import put_batch
 from plm_jax.step import Outcome, State, Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """Steps that share one shape. All phases of a run share the optimizer and the schedule."""
+
+    config: Config
+    steps: range
+    batches: Batches
+    split: Split
+    evaluate: Callable[[Any], dict[str, float]]
 
 
 @dataclasses.dataclass
@@ -31,19 +42,23 @@ class Loop:
     config: Config
     steps: int
     trainer: Trainer
-    batches: Batches
-    evaluate: Callable[[Any], dict[str, float]] | None
     saver: Saver
     log: MetricsLog
 
-    def run(self, state: State, start: int) -> None:
+    def run(self, state: State, start: int, phases: Sequence[Phase]) -> None:
         """Trains from step `start` + 1 to the end. After Ctrl-C or SIGTERM it saves and raises KeyboardInterrupt."""
         config, steps = self.config, range(start + 1, self.steps + 1)
-        batches = prefetched(lambda step: put_batch(self.batches.shuffled(step), self.trainer.mesh), steps)
+        if config.init and not start:  # at the last phase's length, like the figures that it will be compared with
+            self.log.write(0, self._held_out_figures(0, phases[-1], state))
+
+        def fetch(step: int) -> tuple[Phase, Batch]:
+            phase = next(phase for phase in phases if step in phase.steps)
+            return phase, put_batch(phase.batches.shuffled(step, phase.split), self.trainer.mesh)
+
         meter = _Meter()
         unread: list[tuple[int, Outcome]] = []
         with _stop_requests() as stop, progress("Training", self.steps, start) as advance:
-            for step, batch in zip(steps, batches, strict=True):
+            for step, (phase, batch) in zip(steps, prefetched(fetch, steps), strict=True):
                 rate, done = np.float32(self._rate(step)), np.float32((step - 1) / self.steps)
                 state, outcome = self.trainer.step(state, batch, rate, done)
                 unread.append((step, outcome))
@@ -57,7 +72,7 @@ class Loop:
                     figures = self._figures(read, outcome, meter)
                     advance(read, f"step {read:,}  loss {figures['loss']:.3f}  {meter.rate:,.0f} tokens/s")
                     if read == step and evaluating:
-                        figures |= self._held_out_figures(step, state)
+                        figures |= self._held_out_figures(step, phase, state)
                         meter.restart()
                     if read == 1 or read % config.log.every == 0 or (read == step and evaluating):
                         self.log.write(read, figures)
@@ -82,8 +97,8 @@ class Loop:
             raise self._diverged(step, "the loss or its gradient is")
         return figures | {"lr": self._rate(step), "tokens_per_second": round(meter.rate, 1)}
 
-    def _held_out_figures(self, step: int, state: State) -> dict[str, float]:
-        figures = self.evaluate(state["params"]) if self.evaluate else {}
+    def _held_out_figures(self, step: int, phase: Phase, state: State) -> dict[str, float]:
+        figures = phase.evaluate(state["params"])
         if not math.isfinite(figures.get("loss", 0)):
             raise self._diverged(step, "the held-out loss is")
         if figures:

@@ -54,6 +54,11 @@ class Objective(nn.Module):
     Settings: ClassVar[type[Settings]] = Settings
 
     @nn.nowrap
+    def settings_for(self, *, train: bool) -> Any:
+        """Held-out text gets the defaults whatever the recipe, so that the losses of two runs can be compared."""
+        return self.settings if train else self.Settings()
+
+    @nn.nowrap
     def streams(self, corpus: Corpus, seq_len: int, batch_size: int, *, train: bool) -> dict[str, Stream]:
         """The kinds of example in a batch, from the training text or else the held-out text."""
         raise NotImplementedError

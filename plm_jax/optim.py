@@ -10,9 +10,8 @@ from jaxtyping import Array, Float
 
 from plm_jax.settings import OptimizerSettings
 
-_MUON_MOMENTUM = 0.95
+_MUON_MOMENTUM = 0.9
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Jordan et al. 2024, five iterations
-_ADAM_RMS = 0.2  # Muon's update is scaled to AdamW's usual size, so one rate serves both (Liu et al. 2025)
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
@@ -29,6 +28,7 @@ def optimizer(settings: OptimizerSettings, dtype: str) -> optax.GradientTransfor
         muon = optax.chain(
             optax.trace(_MUON_MOMENTUM, nesterov=True),
             optax.stateless_with_tree_map(lambda update, _: orthogonalize(update, dtype)),
+            optax.scale(settings.muon_scale),
         )
         direction = optax.partition({"muon": muon, "adam": direction}, _rule_labels)
     return optax.chain(
@@ -49,7 +49,8 @@ def orthogonalize(update: Float[Array, "in out"], dtype: str) -> Float[Array, "i
         factor = b * gram + c * (gram @ gram)
         return a * x + (x @ factor if tall else factor @ x)
 
-    return jax.lax.fori_loop(0, 5, iterate, x).astype(update.dtype) * (_ADAM_RMS * math.sqrt(max(update.shape)))
+    widening = max(1, update.shape[1] / update.shape[0])  # so that outputs move alike at any width
+    return jax.lax.fori_loop(0, 5, iterate, x).astype(update.dtype) * math.sqrt(widening)
 
 
 def _decayed(params: Any) -> Any:

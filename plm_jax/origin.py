@@ -1,4 +1,4 @@
-"""What a job starts from: nothing, its own last checkpoint, or the checkpoint that `init` or `branch` names."""
+"""What a job starts from: nothing, its own last checkpoint, or the model that `init` or `branch` names."""
 
 import dataclasses
 from pathlib import Path
@@ -6,106 +6,132 @@ from typing import Any
 
 from plm_jax.config import Request, flatten
 from plm_jax.console import say
-from plm_jax.data.tokenizer import Tokenizer
+from plm_jax.data.tokenizer import Tokenizer, Tokens, load_tokenizer
+from plm_jax.data.vocabulary import add_words
 from plm_jax.errors import UserError
-from plm_jax.folder import Record, RunFolder, find_checkpoint
+from plm_jax.folder import Record, RunFolder
 from plm_jax.models.architecture import Architecture
 from plm_jax.objective import resolve
+from plm_jax.saved import Saved, open_saved
 from plm_jax.settings import Config, TokenizerSettings
+from plm_jax.transfer import Weights, with_new_words
 
-_OWN_MODEL_KEYS = ("dropout", "attention_dropout")  # the others come with the weights
+_DROPOUT = ("dropout", "attention_dropout")  # a run may set these; the rest of `model` comes with the weights
 # These say where, how long and how fast, not what. Text and tokenizer are compared by content instead of by path.
 _FREE = ("out", "steps", "epochs", "hardware.", "checkpoint.", "eval.", "log.", "data.", "tokenizer.path")
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    run: RunFolder
-    checkpoint: Path
-    record: Record
+    model: Saved
     is_own: bool
+    tokenizer: Tokenizer  # the model's, with any words added
+    new_words: list[Tokens]  # the old pieces of each
+
+    def architecture(self, config: Config) -> Architecture:
+        size = max(self.model.arch.vocab_size, self.tokenizer.vocabulary.size)
+        return dataclasses.replace(self.model.arch, vocab_size=size).with_dropout(config.model)
+
+    def weights(self) -> Weights:
+        return with_new_words(self.model.weights(), self.model.tokenizer.vocabulary.size, self.new_words)
 
 
 def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin | None, Tokenizer | None]:
     """Fills in what the objective and earlier weights decide, and refuses all that can be refused without the text."""
-    config = _with_objective_defaults(request.config, request.origins)
+    config = _with_objective_defaults(request.config, request)
     if not config.data.train:
         raise UserError("Say which text to train on: data.train=FILE, FOLDER, 'GLOB' or tfds:NAME.")
     own = folder.path if folder and folder.last_step() else None
-    if (model := own or config.init or config.branch) is None:
+    if (name := own or config.init or config.branch) is None:
         Architecture.of(config.model, config.tokenizer.vocab_size, config.seq_len).check_length(config.seq_len)
         return config, None, _given_tokenizer(config.tokenizer, request.typed)
 
-    run, checkpoint = find_checkpoint(model)
-    origin, tokenizer = Origin(run, checkpoint, run.record(), own is not None), run.tokenizer()
+    model = open_saved(name)
+    if config.branch and not model.run:
+        raise UserError(f"{name} has no optimizer state to branch from. Use init= for a published model.")
     if (
         (path := config.tokenizer.path)
         and Path(path).exists()
-        and Tokenizer.load(Path(path)).digest != tokenizer.digest
+        and load_tokenizer(Path(path)).digest != model.tokenizer.digest
     ):
-        raise UserError(f"{run.path} was trained with another tokenizer than {path}. Leave out tokenizer.path.")
+        raise UserError(f"{model.name} was trained with another tokenizer than {path}. Leave out tokenizer.path.")
     if config.init or config.branch:
-        config = _inherit(config, request.typed, origin)
-    if origin.is_own:
-        _refuse_other(run, _experiment(_with_objective_defaults(origin.record.config)), _experiment(config))
-    origin.record.arch.check_length(config.seq_len)
-    return config, origin, tokenizer
+        config = _inherit(config, request, model)
+    if own and model.record:
+        _refuse_other(model, _experiment(_with_objective_defaults(model.record.config)), _experiment(config))
+    model.arch.check_length(config.seq_len)
+
+    origin = Origin(model, own is not None, model.tokenizer, [])
+    if config.tokenizer.add_words and not own and not config.branch:
+        origin = Origin(model, False, *add_words(model.tokenizer, Path(config.tokenizer.add_words).expanduser()))
+    return config, origin, origin.tokenizer
 
 
 def place_in_history(origin: Origin | None, record: Record) -> tuple[int, Record]:
     """The step to go on from, and the run's record with its past filled in."""
     if origin is None:
         return 0, record
-    saved, step, steps = origin.record, int(origin.checkpoint.name), record.steps
-    if not origin.is_own:
-        if record.config.branch and steps <= step:
-            raise UserError(f"{origin.checkpoint} is at step {step:,}, so the branch needs more steps than {steps:,}.")
-        parent = {"run": str(origin.run.path), "step": step, "parent": saved.parent}
-        return step if record.config.branch else 0, dataclasses.replace(record, parent=parent)
+    model, steps = origin.model, record.steps
+    record = dataclasses.replace(record, published=model.published)
+    if not (origin.is_own and (saved := model.record)):
+        if record.config.branch and steps <= model.step:
+            raise UserError(f"{model.name} is at step {model.step:,}, so the branch needs more steps than {steps:,}.")
+        return model.step if record.config.branch else 0, dataclasses.replace(record, parent=model.lineage)
 
     # A run may grow longer. A shorter one would be another schedule, and is refused like any other change.
     _refuse_other(
-        origin.run,
+        model,
         dict(flatten({"data": saved.data, "steps": saved.steps})),
         dict(flatten({"data": record.data, "steps": min(steps, saved.steps)})),
     )
     if steps > saved.steps:
         say(f"Extending the run from {saved.steps:,} to {steps:,} steps. The rate now follows the longer schedule.")
-    finished = [*saved.finished, step] if step == saved.steps else saved.finished
-    return step, dataclasses.replace(record, parent=saved.parent, finished=finished)
+    finished = [*saved.finished, model.step] if model.step == saved.steps else saved.finished
+    return model.step, dataclasses.replace(record, parent=saved.parent, finished=finished)
 
 
-def _with_objective_defaults(config: Config, origins: Any = None) -> Config:
-    _, settings = resolve(config.objective, origins)
-    return config.model_copy(
-        update={"objective": {"name": "mlm"} | config.objective | settings.model_dump(mode="json")}
-    )
+def _with_objective_defaults(config: Config, request: Request | None = None) -> Config:
+    """A preset's keys that the chosen objective lacks are dropped, so that any preset can run any objective."""
+    name = config.objective.get("name", "mlm")
+    known = resolve({"name": name})[0].Settings.model_fields
+    typed = {key.split(".")[1] for key in request.typed if key.startswith("objective.")} if request else set()
+    section = {"name": name} | {key: value for key, value in config.objective.items() if key in known or key in typed}
+    _, settings = resolve(section, request.origins if request else None)
+    return config.model_copy(update={"objective": section | settings.model_dump(mode="json")})
 
 
 def _given_tokenizer(settings: TokenizerSettings, typed: frozenset[str]) -> Tokenizer | None:
+    if settings.add_words:
+        raise UserError("tokenizer.add_words grows the vocabulary of a trained model, so it needs init=.")
     if settings.path is None:
         return None
     for key, value in settings.model_dump(exclude={"path"}, exclude_defaults=True).items():
         if f"tokenizer.{key}" in typed and key != "vocab_size":
             raise UserError(f"tokenizer.{key}={value} is for training a tokenizer, but tokenizer.path gives one.")
-    tokenizer = Tokenizer.load(Path(settings.path).expanduser())
+    tokenizer = load_tokenizer(Path(settings.path).expanduser())
     if "tokenizer.vocab_size" in typed and tokenizer.vocabulary.size > settings.vocab_size:
         raise UserError(f"tokenizer.vocab_size is {settings.vocab_size}, but {settings.path} has more. Leave it out.")
     return tokenizer
 
 
-def _inherit(config: Config, typed: frozenset[str], origin: Origin) -> Config:
+def _inherit(config: Config, request: Request, model: Saved) -> Config:
     """Weights bring their architecture and tokenizer. A preset yields to them; a typed value that differs is wrong."""
-    theirs = origin.record.config
-    model = theirs.model.model_copy(update=config.model.model_dump(include=set(_OWN_MODEL_KEYS)))
-    inherited = config.model_copy(update={"model": model, "tokenizer": theirs.tokenizer})
-    saved, asked = _experiment(inherited), _experiment(config)
-    fixed = set(typed)
+    theirs = model.config
+    own_rates = any(f"model.{key}" in request.origins for key in _DROPOUT)
+    rates = {key: getattr(config.model, key) for key in _DROPOUT if own_rates}
+    rates |= {} if "model.dropout" in request.origins else {"dropout": theirs.model.dropout}
+    words = {} if config.branch else {"add_words": config.tokenizer.add_words, "path": None}
+    sections = {"model": theirs.model.model_copy(update=rates), "tokenizer": theirs.tokenizer.model_copy(update=words)}
+    inherited = config.model_copy(update=sections)
+    if "seq_len" not in request.typed and model.arch.positions == "learned":
+        inherited = inherited.model_copy(update={"seq_len": min(config.seq_len, model.arch.max_positions)})
+
+    saved, fixed = _experiment(inherited), set(request.typed)
     if config.branch:  # their state is loaded too
         saved |= {"optimizer.name": theirs.optimizer.name, "objective.name": theirs.objective["name"]}
         fixed |= {"optimizer.name", "objective.name"}
-    if lines := _differences({key: value for key, value in saved.items() if key in fixed}, asked):
-        raise UserError(f"These settings come with the weights in {origin.run.path}, and cannot change:\n{lines}")
+    if lines := _differences({key: value for key, value in saved.items() if key in fixed}, _experiment(config)):
+        raise UserError(f"These settings come with the weights in {model.name}, and cannot change:\n{lines}")
     return inherited
 
 
@@ -114,14 +140,13 @@ def _experiment(config: Config) -> dict[str, Any]:
 
 
 def _differences(saved: dict[str, Any], asked: dict[str, Any]) -> str:
-    return "\n".join(
-        f"  {key}: {old} there, {asked.get(key)} now" for key, old in saved.items() if old != asked.get(key)
-    )
+    changed = {key: old for key, old in saved.items() if old != asked.get(key)}
+    return "\n".join(f"  {key}: {old} there, {asked.get(key)} now" for key, old in changed.items())
 
 
-def _refuse_other(run: RunFolder, saved: dict[str, Any], asked: dict[str, Any]) -> None:
+def _refuse_other(model: Saved, saved: dict[str, Any], asked: dict[str, Any]) -> None:
     if lines := _differences(saved, asked):
         raise UserError(
-            f"{run.path} holds a different experiment:\n{lines}\nChoose another out=. To build on this run, add "
-            f"branch={run.path} (weights, optimizer and step) or init={run.path} (weights only)."
+            f"{model.name} holds a different experiment:\n{lines}\nChoose another out=. To build on this run, add "
+            f"branch={model.name} (weights, optimizer and step) or init={model.name} (weights only)."
         )

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import itertools
 import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -46,10 +47,12 @@ class Source(Reading):
 class Data(Reading):
     train: tuple[Source, ...] = ()
     eval: tuple[Source, ...] = ()
+    general: tuple[Source, ...] = ()
+    replay: Rate = 0
     held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.02
     held_out_mb: PositiveFloat = 1.0
 
-    @pydantic.field_validator("train", "eval", mode="before")
+    @pydantic.field_validator("train", "eval", "general", mode="before")
     @classmethod
     def _short_forms(cls, value: Any) -> Any:
         """Takes a path, a list of paths, or a mapping from path to weight."""
@@ -60,18 +63,21 @@ class Data(Reading):
 
     @pydantic.model_validator(mode="after")
     def _weights(self) -> Self:
-        if len({source.weight is None for source in self.train}) > 1:
-            raise ValueError("give every source in data.train a weight, or none of them")
+        for key in "train", "general":
+            if len({source.weight is None for source in getattr(self, key)}) > 1:
+                raise ValueError(f"give every source in data.{key} a weight, or none of them")
+        if self.replay and not self.general:
+            raise ValueError("data.replay needs data.general, the text to replay")
         if any(source.weight for source in self.eval):
             raise ValueError("sources in data.eval take no weight: each held-out token counts once")
         return self
 
-    @pydantic.field_serializer("train", "eval")
+    @pydantic.field_serializer("train", "eval", "general")
     def _only_what_was_set(self, sources: tuple[Source, ...]) -> list[Any]:
         dumped = [source.model_dump(exclude_unset=True) for source in sources]
         return [source["path"] if len(source) == 1 else source for source in dumped]
 
-    def sources(self, key: Literal["train", "eval"]) -> list[Source]:
+    def sources(self, key: Literal["train", "eval", "general"]) -> list[Source]:
         """The sources, each with the shared reading settings filled in."""
         shared = self.model_dump(include=set(Reading.model_fields))
         return [Source(**shared | source.model_dump(exclude_unset=True)) for source in getattr(self, key)]
@@ -84,13 +90,14 @@ class TokenizerSettings(Settings):
     lowercase: bool = False
     strip_accents: bool = False
     fold_compatible: bool = False
+    add_words: str | None = None
 
 
 class ModelSettings(Settings):
     """None means: as `size` and `style` imply."""
 
     style: Literal["classic", "modern"] = "classic"
-    size: Literal["tiny", "mini", "small", "medium", "base", "large"] = "base"
+    size: Literal["tiny", "mini", "small", "medium", "base", "large"] | None = "base"
     layers: PositiveInt | None = None
     width: PositiveInt | None = None
     heads: PositiveInt | None = None
@@ -106,6 +113,8 @@ class ModelSettings(Settings):
 class OptimizerSettings(Settings):
     name: Literal["adamw", "muon"] = "adamw"
     lr: PositiveFloat = 1e-4
+    lr_batch_size: PositiveInt | None = None
+    muon_scale: PositiveFloat = 12
     warmup: Share = 0.06
     decay: Share = 1.0
     beta1: Rate = 0.9
@@ -136,6 +145,14 @@ class HardwareSettings(Settings):
     fsdp: PositiveInt = 1
 
 
+class EarlyPhase(Settings):
+    """The first part of a run, with shorter rows or another batch size."""
+
+    until: Annotated[float, Field(gt=0, lt=1)]
+    seq_len: Annotated[int, Field(ge=4)] | None = None
+    batch_size: PositiveInt | None = None
+
+
 class Config(Settings):
     out: str = "runs/run"
     init: str | None = None
@@ -145,6 +162,7 @@ class Config(Settings):
     epochs: PositiveFloat | None = None
     batch_size: PositiveInt = 32
     seq_len: Annotated[int, Field(ge=4)] = 128
+    phases: tuple[EarlyPhase, ...] = ()
     objective: dict[str, Any] = {"name": "mlm"}
     model: ModelSettings = ModelSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -161,7 +179,29 @@ class Config(Settings):
             raise ValueError("give steps or epochs, not both")
         if self.init and self.branch:
             raise ValueError("give init (weights only) or branch (weights, optimizer and step), not both")
+        if any(first.until >= second.until for first, second in itertools.pairwise(self.phases)):
+            raise ValueError("each of the phases must have a larger `until` than the one before")
         return self
+
+    def all_phases(self) -> list[tuple[float, Self]]:
+        """Each phase's share of the run, and the config that holds in it. The last has the top-level settings."""
+        own = [
+            {
+                "seq_len": min(phase.seq_len or self.seq_len, self.seq_len),
+                "batch_size": phase.batch_size or self.batch_size,
+            }
+            for phase in self.phases
+        ]
+        edges = itertools.pairwise([0, *(phase.until for phase in self.phases), 1])
+        return [(end - start, self.model_copy(update=o)) for (start, end), o in zip(edges, [*own, {}], strict=True)]
+
+    def phase_steps(self, steps: int) -> list[range]:
+        ends = [0, *(min(round(phase.until * steps), steps - 1) for phase in self.phases), steps]
+        return [range(start + 1, end + 1) for start, end in itertools.pairwise(ends)]
+
+    def at(self, step: int, steps: int) -> Self:
+        phases = zip(self.all_phases(), self.phase_steps(steps), strict=True)
+        return next((config for (_, config), own in phases if step in own), self)
 
 
 S = TypeVar("S", bound=Settings)

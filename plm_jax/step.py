@@ -1,12 +1,13 @@
 """One update: the gradient of a global batch, summed over micro-batches, and the optimizer's move."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 from jaxtyping import Array
 
@@ -31,11 +32,13 @@ def micro_batch(batch: Batch, index: int = 0) -> Batch:
 
 
 def summed_over_micro_batches(function: Callable[[Batch], Any], batch: Batch) -> Any:
+    """Packing leaves the last micro-batches empty, in a number that varies from step to step. They are skipped."""
     if len(jax.tree.leaves(batch)[0]) == 1:
         return function(micro_batch(batch))
     function = jax.jit(function)  # so that it is traced once, for its shapes and for the loop
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, micro_batch(batch)))
-    return jax.lax.scan(lambda sums, micro: (optax.tree.add(sums, function(micro)), None), zeros, batch)[0]
+    filled = jnp.stack([stream["segments"].any(axis=(1, 2)) for stream in batch.values()]).any(axis=0).sum()
+    return jax.lax.fori_loop(0, filled, lambda i, sums: optax.tree.add(sums, function(micro_batch(batch, i))), zeros)
 
 
 def gradient(objective: Objective, params: Any, batch: Batch, progress: Array) -> tuple[Any, Terms]:
@@ -62,21 +65,25 @@ class Trainer:
     """An objective and an optimizer on a mesh. `example` is any batch, for its shapes."""
 
     def __init__(self, objective: Objective, tx: optax.GradientTransformation, mesh: Mesh, example: Batch) -> None:
-        self._objective, self._tx, self._example = objective, tx, example
+        self.objective, self._tx, self._example = objective, tx, example
         self.mesh = mesh
-        self.shapes: State = with_placement(jax.eval_shape(self._initial, np.uint32(0), example), mesh)
+        self.shapes: State = with_placement(jax.eval_shape(self._initial, np.uint32(0), example, {}), mesh)
         self.step = jit(self._step, donate_argnums=0, out_shardings=(shardings(self.shapes), None))
 
-    def initial_state(self, seed: int) -> State:
-        """Made in place on the mesh, so no device holds more than its share."""
-        return jax.jit(self._initial, out_shardings=shardings(self.shapes))(np.uint32(seed), self._example)
+    def initial_state(self, seed: int, given: Mapping[str, np.ndarray] | None = None) -> State:
+        """Made in place on the mesh, so no device holds more than its share. Parameters not `given` are random."""
+        places = flatten_dict(shardings(self.shapes["params"]), sep="/")
+        placed = {name: jax.device_put(array, places[name]) for name, array in (given or {}).items()}
+        initial = jax.jit(self._initial, donate_argnums=2, out_shardings=shardings(self.shapes))
+        return initial(np.uint32(seed), self._example, placed)
 
-    def _initial(self, seed: Array, batch: Batch) -> State:
-        variables = self._objective.init(jax.random.key(seed), micro_batch(batch), train=True, progress=jnp.zeros(()))
-        return {"params": variables["params"], "optimizer": self._tx.init(variables["params"])}
+    def _initial(self, seed: Array, batch: Batch, given: dict[str, Array]) -> State:
+        variables = self.objective.init(jax.random.key(seed), micro_batch(batch), train=True, progress=jnp.zeros(()))
+        params = unflatten_dict(flatten_dict(variables["params"], sep="/") | given, sep="/")
+        return {"params": params, "optimizer": self._tx.init(params)}
 
     def _step(self, state: State, batch: Batch, lr: Array, progress: Array) -> tuple[State, Outcome]:
-        grads, terms = gradient(self._objective, state["params"], batch, progress)
+        grads, terms = gradient(self.objective, state["params"], batch, progress)
         with jax.named_scope("optimizer"):
             direction, optimizer = self._tx.update(grads, state["optimizer"], state["params"])
             params = optax.tree.add_scale(state["params"], -lr, direction)

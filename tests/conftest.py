@@ -11,6 +11,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="plm-tests-")
     os.environ["PLM_CACHE"] = _cache.name
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["HF_HUB_OFFLINE"] = "1"  # published models belong to the parity checks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -54,5 +55,5 @@ def trained(small, tmp_path_factory):
     """A finished run that tests only read."""
     import plm_jax
 
-    changes = {"steps": 400, "optimizer.lr": 0.01, "log.every": 10, "checkpoint.every": 100}
+    changes = {"steps": 400, "optimizer.lr": 0.005, "log.every": 10, "checkpoint.every": 100}
     return plm_jax.train("fast", **small | changes, out=tmp_path_factory.mktemp("trained") / "run")

@@ -44,7 +44,7 @@ def logged(run):
 
 
 def losses(run):
-    return [row["loss"] for row in logged(run)]
+    return [row["loss"] for row in logged(run) if row["step"]]
 
 
 def saved_state(model):
@@ -72,6 +72,21 @@ def experiment(overrides, preset="fast"):
     from plm_jax.run import set_up
 
     return set_up(load_config(preset, overrides))
+
+
+def batch_at(setup, step, split=None, seed=0):
+    from plm_jax.data.batches import Batches, Split
+
+    return Batches(setup.streams[-1], seed).shuffled(step, split or Split())
+
+
+def one_epoch(setup):
+    """The fields of each batch of the first stream, in the text's order and without the micro-batch axis."""
+    from plm_jax.data.batches import Batches, Split
+
+    batches = Batches(setup.streams[-1], 0)
+    for index in range(batches.once_through()):
+        yield {name: array[0] for name, array in next(iter(batches.in_order(index, Split()).values())).items()}
 
 
 def stored_documents(shards, tokenizer):

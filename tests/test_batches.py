@@ -1,4 +1,5 @@
 import itertools
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -6,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plm_jax.data import order
-from plm_jax.data.batches import Batches, Split
+from plm_jax.data.batches import Split
 from plm_jax.data.order import Shuffle, interleave
 from plm_jax.data.rows import row_starts
 from plm_jax.hashing import root
 
-from support import experiment, make_documents
+from support import batch_at, experiment, make_documents, one_epoch
 
 CUTS = ["full", "full-sentences", "doc-sentences"]
 
@@ -51,13 +52,11 @@ def test_rows_fit_cover_the_text_and_end_where_they_should(documents, seq_len, c
 def test_an_epoch_holds_every_token_once_in_framed_segments(small, cut):
     setup = experiment(small | {"objective.rows": cut, "objective.whole_word": True})
     tokenizer, (shard,) = setup.corpus.tokenizer, setup.corpus.train[0][1].train
-    vocabulary, batches = tokenizer.vocabulary, Batches(setup.streams, 0, Split())
-    pieces, word_starts = [], []
-    for index in range(batches.once_through()):
-        fields = batches.in_order(index)["text"]
+    vocabulary, pieces, word_starts = tokenizer.vocabulary, [], []
+    for fields in one_epoch(setup):
         assert ((fields["ids"] == vocabulary.pad) == (fields["segments"] == 0)).all()
         word_starts += fields["word_starts"][~np.isin(fields["ids"], vocabulary.special)].tolist()
-        for ids, segments in zip(fields["ids"][0], fields["segments"][0], strict=True):
+        for ids, segments in zip(fields["ids"], fields["segments"], strict=True):
             for segment in range(1, segments.max() + 1):
                 first, *body, last = ids[segments == segment]
                 assert (first, last) == (vocabulary.cls, vocabulary.sep)
@@ -98,25 +97,26 @@ def test_weights_decide_the_mix_of_a_real_batch(small, tmp_path):
     (tmp_path / "rare.txt").write_text("\n\n".join(document.upper() for document in make_documents(20)))
     setup = experiment(small | {"data.train": {small["data.train"]: 1, str(tmp_path / "rare.txt"): 3}})
     for step in 1, 10**9:
-        rows = Batches(setup.streams, 0, Split()).shuffled(step)["text"]["ids"][0]
+        rows = batch_at(setup, step)["text"]["ids"][0]
         assert sum(setup.corpus.tokenizer.decode(row.tolist()).isupper() for row in rows) == 9
 
 
+@pytest.mark.parametrize("objective", ["mlm", "bert"])
 @pytest.mark.parametrize(("micro_batches", "devices", "hosts"), [(1, 2, 2), (2, 4, 4), (3, 8, 2)])
-def test_hosts_build_their_own_rows_of_one_batch(small, micro_batches, devices, hosts):
-    streams = experiment(small).streams
-    whole = Batches(streams, 7, Split()).shuffled(500)["text"]
-    parts = [Batches(streams, 7, Split(micro_batches, devices, host, hosts)).shuffled(500) for host in range(hosts)]
+def test_hosts_build_their_own_rows_of_one_batch(small, objective, micro_batches, devices, hosts):
+    setup = experiment(small | {"objective.name": objective})
+    ((stream, whole),) = batch_at(setup, 500).items()
+    parts = [batch_at(setup, 500, Split(Fraction(1, micro_batches), devices, host, hosts)) for host in range(hosts)]
     for field, expected in whole.items():
-        joined = np.concatenate([part["text"][field] for part in parts], axis=1).reshape(-1, *expected.shape[2:])
+        joined = np.concatenate([part[stream][field] for part in parts], axis=1).reshape(-1, *expected.shape[2:])
         assert np.array_equal(joined[:12], expected[0])
         assert field != "segments" or not joined[12:].any()
 
 
 @pytest.mark.parametrize(("masks", "distinct"), [("dynamic", 6), ("static", 2)])
 def test_masks_are_new_each_epoch_unless_static(small, masks, distinct):
-    rows = experiment(small).streams["text"].sizes[0]
-    streams = experiment(small | {"objective.masks": masks, "objective.static_copies": 2, "batch_size": rows}).streams
-    epochs = [Batches(streams, 0, Split()).shuffled(step)["text"] for step in range(1, 7)]
+    rows = experiment(small).streams[-1]["text"].mix.sizes[0]
+    setup = experiment(small | {"objective.masks": masks, "objective.static_copies": 2, "batch_size": rows})
+    epochs = [batch_at(setup, step)["text"] for step in range(1, 7)]
     assert len(np.unique([epoch["mask_seeds"] for epoch in epochs])) == distinct * rows
     assert len(np.unique([epoch["seeds"] for epoch in epochs])) == 6 * rows  # dropout is always fresh

@@ -90,7 +90,7 @@ def test_evaluate_and_fill_mask_print_json(trained, tmp_path):
     [
         (["train", "fast", "stepz=3"], "error: unknown key 'stepz'. The nearest is 'steps'.\n"),
         (["train", "fast", "data.train=nowhere"], "error: nowhere: no files there."),
-        (["evaluate", "nowhere"], "error: nowhere is not a run folder"),
+        (["evaluate", "./nowhere"], "error: nowhere is not a model"),
     ],
 )
 def test_a_mistake_exits_with_2_and_one_message(words, message, tmp_path):

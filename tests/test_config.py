@@ -13,7 +13,7 @@ def load(name, *overrides):
 
 @pytest.mark.parametrize("name", presets())
 def test_a_preset_loads_and_states_its_source(name):
-    resolve(load(name).objective)
+    resolve(load(name, "init=model").objective)
     assert "# Source:" in (PRESETS / f"{name}.yaml").read_text()
 
 

@@ -1,6 +1,7 @@
 """What every objective must do. Registering one is enough to bring it here."""
 
 import functools
+from fractions import Fraction
 
 import jax
 import numpy as np
@@ -9,10 +10,10 @@ import pytest
 import plm_jax
 from plm_jax.data.batches import Batches, Split
 from plm_jax.objective import objectives, summarize
-from plm_jax.run import build_engine
+from plm_jax.run import lay_out
 from plm_jax.step import gradient, micro_batch
 
-from support import assert_identical, experiment, interrupt_at, logged
+from support import assert_identical, batch_at, experiment, interrupt_at, logged
 
 
 @pytest.fixture(
@@ -25,9 +26,9 @@ def overrides(request, small):
 
 @pytest.fixture(scope="module")
 def case(overrides):
-    setup = experiment(overrides, "roberta")
-    engine = build_engine(setup)
-    return setup, engine, engine.trainer.initial_state(0)["params"]
+    setup = experiment(overrides | {"seq_len": 64}, "roberta")  # long enough for rows to be shared
+    trainer, _ = lay_out(setup)
+    return setup, trainer, trainer.initial_state(0)["params"]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -36,8 +37,8 @@ def gradient_of(objective, params, batch):
 
 
 def test_the_loss_is_finite_and_reaches_every_parameter(case):
-    _, engine, params = case
-    grads, terms = gradient_of(engine.objective, params, engine.batches.shuffled(1))
+    setup, trainer, params = case
+    grads, terms = gradient_of(trainer.objective, params, batch_at(setup, 1))
     assert 0 < summarize(terms)["loss"] < 100
     for path, grad in jax.tree.leaves_with_path(grads):
         assert np.isfinite(grad).all(), path
@@ -48,26 +49,26 @@ def test_the_loss_is_finite_and_reaches_every_parameter(case):
 @pytest.mark.parametrize("micro_batches", [5, 12])
 def test_the_gradient_is_the_same_under_any_split(case, micro_batches):
     """Dropout is on, and five micro-batches of three rows end in one that is all filler."""
-    setup, engine, params = case
-    whole, terms = gradient_of(engine.objective, params, engine.batches.shuffled(3))
-    batch = Batches(setup.streams, setup.config.seed, Split(micro_batches)).shuffled(3)
-    split, split_terms = gradient_of(engine.objective, params, batch)
+    setup, trainer, params = case
+    whole, terms = gradient_of(trainer.objective, params, batch_at(setup, 3))
+    batch = batch_at(setup, 3, Split(Fraction(1, micro_batches)))
+    split, split_terms = gradient_of(trainer.objective, params, batch)
     assert summarize(split_terms) == pytest.approx(summarize(terms), rel=1e-5)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6), whole, split)
 
 
 def test_a_batch_without_targets_contributes_zero(case):
-    setup, engine, params = case
-    batches = Batches(setup.streams, 0, Split())
-    grads, terms = gradient_of(engine.objective, params, batches.in_order(batches.once_through()))
+    setup, trainer, params = case
+    batches = Batches(setup.streams[-1], 0)
+    grads, terms = gradient_of(trainer.objective, params, batches.in_order(batches.once_through(), Split()))
     assert summarize(terms)["loss"] == 0
     assert all((grad == 0).all() for grad in jax.tree.leaves(grads))
 
 
 def test_a_packed_document_equals_itself_alone(case):
-    _, engine, params = case
+    setup, trainer, params = case
     params = jax.tree.map(lambda array: array * 5 if array.ndim == 2 else array, params)  # so that attention matters
-    fields = next(iter(micro_batch(engine.batches.shuffled(1)).values()))
+    fields = next(iter(micro_batch(batch_at(setup, 1)).values()))
     ids, segments = fields["ids"], fields["segments"]
     assert (segments == 2).any()
     alone, alone_segments = np.zeros_like(ids), np.zeros_like(ids)
@@ -77,7 +78,7 @@ def test_a_packed_document_equals_itself_alone(case):
 
     @jax.jit
     def encode(ids, segments):
-        return engine.objective.apply({"params": params}, method=lambda module: module.backbone(ids, segments))
+        return trainer.objective.apply({"params": params}, method=lambda module: module.backbone(ids, segments))
 
     np.testing.assert_allclose(
         encode(ids, segments)[segments == 2], encode(alone, alone_segments)[alone_segments == 1], atol=2e-5
@@ -87,7 +88,7 @@ def test_a_packed_document_equals_itself_alone(case):
 def test_resuming_is_exact(overrides, tmp_path, monkeypatch):
     overrides = overrides | {"steps": 150, "optimizer.lr": 1e-3}
     unbroken = plm_jax.train("roberta", **overrides, out=tmp_path / "unbroken")
-    assert experiment(overrides, "roberta").steps_per_epoch < 133  # the stop comes within the second epoch
+    assert experiment(overrides, "roberta").epochs_per_step * 133 > 1  # the stop comes after the first epoch
     interrupt_at(monkeypatch, 133)
     with pytest.raises(KeyboardInterrupt):
         plm_jax.train("roberta", **overrides, out=tmp_path / "broken")

@@ -3,7 +3,7 @@ import pytest
 
 from plm_jax.data.tokenizer import Vocabulary
 from plm_jax.hashing import fold, root
-from plm_jax.objectives.masking import mask_tokens
+from plm_jax.objectives.masking import Examples, mask_tokens
 
 VOCABULARY = Vocabulary(size=1000, pad=0, cls=2, sep=3, mask=999, unknown=1, special=(0, 1, 2, 3, 999))
 ROW = np.array([2, *range(100, 130), 3, 2, *range(130, 153), 3, 0, 0, 0])  # 53 ordinary tokens
@@ -12,7 +12,8 @@ ROWS = 4000
 
 
 def mask(rate, seed=0, **options):
-    masked = mask_tokens(np.tile(ROW, (ROWS, 1)), fold(root(seed), np.arange(ROWS)), VOCABULARY, rate, **options)
+    examples = Examples.rows(fold(root(seed), np.arange(ROWS)), len(ROW))
+    masked = mask_tokens(np.tile(ROW, (ROWS, 1)), examples, VOCABULARY, rate, **options)
     chosen = np.zeros((ROWS, len(ROW)), int)
     np.add.at(chosen, (np.arange(ROWS)[:, None], np.asarray(masked.picked)), np.asarray(masked.used))
     assert np.array_equal(masked.targets, ROW[masked.picked])
@@ -54,3 +55,17 @@ def test_a_word_is_chosen_whole_or_not_at_all_and_the_rate_holds():
     assert np.array_equal(chosen[:, inside], chosen[:, inside - 1])
     assert not chosen[:, ~ORDINARY].any()
     assert chosen.sum() / ROWS == pytest.approx(53 * 0.15, rel=0.02)
+
+
+@pytest.mark.parametrize("words", [False, True])
+def test_a_packed_example_is_masked_as_it_would_be_alone(words):
+    second = slice(32, 57)
+    segments = np.tile([1] * 32 + [2] * 25 + [0] * 3, (ROWS, 1))
+    seeds = fold(root(0), np.arange(2 * ROWS)).reshape(ROWS, 2)
+    ids, starts = np.tile(ROW, (ROWS, 1)), np.tile(ROW % 3 == 0, (ROWS, 1))
+
+    def masked(part, examples):
+        return mask_tokens(ids[:, part], examples, VOCABULARY, 0.3, word_starts=starts[:, part] if words else None).ids
+
+    packed = masked(slice(None), Examples.packed(seeds, segments))
+    assert np.array_equal(packed[:, second], masked(second, Examples.rows(seeds[:, 1], 25)))

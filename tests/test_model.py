@@ -14,7 +14,7 @@ from plm_jax.models.architecture import Architecture
 from plm_jax.models.layers import dropout
 from plm_jax.models.transformer import Compute, Encoder
 from plm_jax.optim import learning_rate, optimizer, orthogonalize
-from plm_jax.settings import HardwareSettings, ModelSettings, OptimizerSettings
+from plm_jax.settings import Config, HardwareSettings, ModelSettings, OptimizerSettings
 
 IDS = np.random.default_rng(0).integers(0, 50, (3, 16))
 SEGMENTS = np.array([[1] * 16, [1] * 5 + [2] * 8 + [0] * 3, [0] * 16])
@@ -92,7 +92,7 @@ def test_a_kernel_is_used_only_if_it_agrees_with_the_reference(monkeypatch):
     monkeypatch.setattr(hardware, "_is_ampere_or_later", lambda device: True)
 
     def chosen(arch=arch, settings=settings):
-        return hardware.choose_compute(settings, arch, 16, train=True).attention
+        return hardware.choose_compute(Config(hardware=settings, seq_len=16), arch, train=True).attention
 
     assert chosen() == "xla"  # here cuDNN itself refuses
     reference = jax.nn.dot_product_attention
@@ -122,7 +122,7 @@ def test_weight_decay_shrinks_matrices_and_spares_biases_and_norms(name, style):
 def test_muon_matches_optaxs(shape):
     update = jax.random.normal(jax.random.key(0), shape)
     reference = optax.contrib.scale_by_muon(beta=0)
-    expected = reference.update(update, reference.init(update))[0] * 0.2 * 8
+    expected = reference.update(update, reference.init(update))[0] * max(1, shape[1] / shape[0]) ** 0.5
     np.testing.assert_allclose(orthogonalize(update, "float32"), expected, atol=1e-4)
 
 

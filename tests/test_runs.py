@@ -85,6 +85,7 @@ def test_fill_mask_uses_the_context(trained):
         {"optimizer.warmup": 0.5},
         {"optimizer.decay": 1},
         {"optimizer.name": "adamw"},
+        {"optimizer.muon_scale": 1},
         {"optimizer.beta1": 0.5},
         {"optimizer.beta2": 0.5},
         {"optimizer.eps": 0.1},
@@ -93,7 +94,7 @@ def test_fill_mask_uses_the_context(trained):
         {"objective.whole_word": True},
         {"objective.mask_share": 0.5},
         {"objective.random_share": 0},
-        {"model.window": 4},
+        {"model.window": 2},
         {"model.rope_theta": 10},
         {"model.norm_eps": 0.1},
         {"tokenizer.lowercase": True},
@@ -179,8 +180,8 @@ def test_init_takes_weights_only_and_its_restart_resumes(trained, text, tmp_path
         return plm_jax.train("roberta", **settings, init=trained, out=tmp_path / out)
 
     run = warm("run")
-    assert logged(run)[0]["step"] == 1
-    assert logged(run)[0]["lr"] == 6e-4
+    assert [row["step"] for row in logged(run)] == [0, 1, 2, 3, 4]
+    assert logged(run)[1]["lr"] == 6e-4
     assert losses(run)[0] < losses(trained)[0] - 2
     interrupt_at(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):

@@ -19,7 +19,9 @@ class Farm(tfds.core.GeneratorBasedBuilder, skip_registration=True):
     VERSION = tfds.core.Version("1.0.0")
 
     def _info(self):
-        features = tfds.features.FeaturesDict({"story": tfds.features.Text(), "label": tfds.features.ClassLabel(num_classes=2)})
+        features = tfds.features.FeaturesDict(
+            {"story": tfds.features.Text(), "label": tfds.features.ClassLabel(num_classes=2)}
+        )
         return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
 
     def _split_generators(self, dl_manager):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from plm_jax.data.segment import MAX_SENTENCE, sentences, word_starts
-from plm_jax.data.tokenizer import Tokenizer
+from plm_jax.data.sentencepiece_tokenizer import SentencePieceTokenizer
 from plm_jax.data.tokenizer_training import train_tokenizer
 from plm_jax.errors import UserError
 from plm_jax.settings import TokenizerSettings
@@ -31,6 +31,10 @@ def foreign(**options):
     return model.getvalue()
 
 
+def load(model):
+    return SentencePieceTokenizer({"tokenizer.model": model})
+
+
 def round_trip(tokenizer, text):
     return tokenizer.decode(tokenizer.encode([text])[0].tolist())
 
@@ -49,8 +53,8 @@ def test_any_text_comes_back_and_spells_no_special_token(tokenizer, text):
 @given(st.lists(st.sampled_from([*LINES[:5], "你好。", "好吗？", " ", "  ", AWKWARD, "Dr. Who."]), min_size=1))
 def test_sentence_by_sentence_gives_sentencepieces_own_ids(tokenizer, parts):
     text = "".join(parts).strip() or "a"
-    reference = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.serialized)
-    assert np.concatenate(tokenizer.encode(sentences(text, "en"))).tolist() == reference.encode(text)
+    reference = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.files["tokenizer.model"])
+    assert np.concatenate(tokenizer.encode_sentences([sentences(text, "en")])).tolist() == reference.encode(text)
 
 
 @pytest.mark.parametrize(
@@ -62,13 +66,13 @@ def test_sentence_by_sentence_gives_sentencepieces_own_ids(tokenizer, parts):
     ],
 )
 def test_case_accents_and_width_are_separate_and_travel_with_the_model(setting, expected):
-    reloaded = Tokenizer(trained(**{setting: True}).serialized)
+    reloaded = SentencePieceTokenizer(trained(**{setting: True}).files)
     assert round_trip(reloaded, " É e\u0301 Ａ， 한국 हिन्दी") == expected
 
 
 def test_a_users_model_keeps_its_ids_and_its_markers_stay_text():
     model = foreign(user_defined_symbols=["<mask>", "<pad>"])
-    reference, tokenizer = sentencepiece.SentencePieceProcessor(model_proto=model), Tokenizer(model)
+    reference, tokenizer = sentencepiece.SentencePieceProcessor(model_proto=model), load(model)
     vocabulary = tokenizer.vocabulary
     assert [vocabulary.cls, vocabulary.sep, vocabulary.mask, vocabulary.pad] == reference.piece_to_id(
         ["<s>", "</s>", "<mask>", "<pad>"]
@@ -80,9 +84,9 @@ def test_a_users_model_keeps_its_ids_and_its_markers_stay_text():
 
 def test_unusable_tokenizers_are_explained():
     with pytest.raises(UserError, match=r"no \[PAD\] or <pad> piece"):
-        Tokenizer(foreign())
+        load(foreign())
     with pytest.raises(UserError, match="not a SentencePiece model"):
-        Tokenizer(b'{"model": "BPE"}')
+        load(b'{"model": "BPE"}')
     with pytest.raises(UserError, match="vocab_size=300 is too small"):
         train_tokenizer(iter(map(chr, range(0x4E00, 0x5000))), TokenizerSettings(vocab_size=300))
 
@@ -90,11 +94,11 @@ def test_unusable_tokenizers_are_explained():
 @pytest.mark.parametrize(
     "expected",
     [
-        [" Dr. Smith met Mr. J. Doe.", " It was fine."],
-        [" 今天天气很好。", "我们去公园吧！", "好吗？"],
-        [" これはペンです。", "あれは本です。"],
-        [" यह एक वाक्य है।", " यह दूसरा है।"],
-        [" ภาษาไทยเป็นภาษาที่สวยงาม", " ฉันชอบกินข้าวกับเพื่อน ๆ ทุกวัน", " วันนี้อากาศดี"],
+        ["Dr. Smith met Mr. J. Doe.", " It was fine."],
+        ["今天天气很好。", "我们去公园吧！", "好吗？"],
+        ["これはペンです。", "あれは本です。"],
+        ["यह एक वाक्य है।", " यह दूसरा है।"],
+        ["ภาษาไทยเป็นภาษาที่สวยงาม", " ฉันชอบกินข้าวกับเพื่อน ๆ ทุกวัน", " วันนี้อากาศดี"],
     ],
 )
 def test_sentences_in_five_scripts(expected):
@@ -103,14 +107,14 @@ def test_sentences_in_five_scripts(expected):
 
 @given(st.lists(ANY_TEXT.map(lambda text: " ".join(text.splitlines()).strip()).filter(bool), min_size=1))
 def test_sentences_lose_nothing(lines):
-    assert "".join(sentences("\n".join(lines), "en")) == " " + " ".join(lines)
+    assert "".join(sentences("\n".join(lines), "en")) == " ".join(lines)
 
 
 @pytest.mark.parametrize("line", ["word " * 30_000 + "end", "字" * 50_000])
 def test_an_endless_sentence_is_cut_and_not_lost(line):
     parts = sentences(line, "en")
     assert max(map(len, parts)) <= MAX_SENTENCE
-    assert "".join(parts) == " " + line
+    assert "".join(parts) == line
 
 
 @pytest.mark.parametrize(

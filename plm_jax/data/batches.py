@@ -1,10 +1,13 @@
 """A batch as a pure function of the seed and the step, laid out as micro-batches."""
 
+import abc
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from fractions import Fraction
 from typing import TypeVar
 
 import numpy as np
@@ -30,74 +33,115 @@ class Picks:
     def seeds(self) -> Bits:
         return fold(self.identity, self.epoch)
 
-
-@dataclasses.dataclass(frozen=True)
-class Stream:
-    """One kind of example, drawn from weighted sources. Its fields include `segments`, which is 0 on padding."""
-
-    build: Callable[[Picks], Fields]
-    batch_size: int
-    sizes: Sequence[int]  # examples in each source
-    weights: Sequence[float]
+    def select(self, chosen: np.ndarray) -> "Picks":
+        return Picks(self.source[chosen], self.example[chosen], self.epoch[chosen], self.identity[chosen])
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
     """How a global batch is divided. Filler rows make up the shape, so any batch size suits any split."""
 
-    micro_batches: int = 1
+    share: Fraction = Fraction(1)  # of each stream's batch size that one micro-batch holds
     devices: int = 1
     host: int = 0
     hosts: int = 1
 
+    def per_device(self, batch_size: int) -> int:
+        return math.ceil(batch_size * self.share / self.devices)
+
     def rows(self, batch_size: int) -> np.ndarray:
         """This host's row numbers, [micro-batches, rows]. Those from `batch_size` up are filler."""
-        per_device = math.ceil(batch_size / self.micro_batches / self.devices)
-        rows = np.arange(self.micro_batches * self.devices * per_device)
-        return rows.reshape(self.micro_batches, self.hosts, -1)[:, self.host]
+        micro_batches = math.ceil(1 / self.share)
+        rows = np.arange(micro_batches * self.devices * self.per_device(batch_size))
+        return rows.reshape(micro_batches, self.hosts, -1)[:, self.host]
+
+
+@dataclasses.dataclass(frozen=True)
+class Mix:
+    sizes: Sequence[int]  # examples in each source
+    weights: Sequence[float]
+    epoch: float  # examples in one pass over the text
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stream(abc.ABC):
+    """One kind of example, drawn from weighted sources. Its fields include `segments`, which is 0 on padding."""
+
+    batch_size: int
+    mix: Mix
+
+    @abc.abstractmethod
+    def assemble(self, picks_at: Callable[[np.ndarray], Picks], split: Split) -> Fields:
+        """This host's rows, in order. `picks_at` gives the examples at ascending places of the global batch."""
+
+    def rows_needed(self, picks: Picks) -> int:
+        return len(picks.example)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowStream(Stream):
+    """An example to a row."""
+
+    build: Callable[[Picks], Fields]
+
+    def assemble(self, picks_at: Callable[[np.ndarray], Picks], split: Split) -> Fields:
+        return self.build(picks_at(split.rows(self.batch_size).ravel()))
+
+
+class Sampler:
+    """Which examples of a stream stand in each batch."""
+
+    def __init__(self, name: str, stream: Stream, seed: Bits) -> None:
+        self._stream = stream
+        self._seeds = fold(seed, name, np.arange(len(stream.mix.sizes)))
+        self._shuffles = [Shuffle(size, self._seeds[source, None]) for source, size in enumerate(stream.mix.sizes)]
+
+    def shuffled(self, step: int, slots: np.ndarray) -> Picks:
+        batch_size = self._stream.batch_size
+        source, example, epoch = np.zeros((3, len(slots)), np.int64)
+        example[:] = FILLER
+        places = (step - 1) * batch_size + slots[slots < batch_size]  # filler comes last
+        for index, (own, own_places) in enumerate(interleave(places, self._stream.mix.weights)):
+            source[own] = index
+            epoch[own], example[own] = self._shuffles[index](own_places)
+        return Picks(source, example, epoch, fold(self._seeds[source], example))
+
+    def in_order(self, index: int, slots: np.ndarray) -> Picks:
+        batch_size, starts = self._stream.batch_size, np.cumsum([0, *self._stream.mix.sizes])
+        places = index * batch_size + slots
+        source = starts[:-1].searchsorted(places, side="right") - 1
+        example = np.where((slots < batch_size) & (places < starts[-1]), places - starts[source], FILLER)
+        return Picks(source, example, np.zeros_like(slots), fold(self._seeds[source], example))
 
 
 class Batches:
-    def __init__(self, streams: Mapping[str, Stream], seed: int, split: Split) -> None:
+    def __init__(self, streams: Mapping[str, Stream], seed: int) -> None:
         self._streams = streams
-        self._rows = {name: split.rows(stream.batch_size) for name, stream in streams.items()}
-        self._seeds = {name: fold(root(seed), name, np.arange(len(s.sizes))) for name, s in streams.items()}
-        self._shuffles = {
-            name: [Shuffle(size, self._seeds[name][source, None]) for source, size in enumerate(stream.sizes)]
-            for name, stream in streams.items()
-        }
+        self._samplers = {name: Sampler(name, stream, root(seed)) for name, stream in streams.items()}
 
-    def shuffled(self, step: int) -> HostBatch:
+    def shuffled(self, step: int, split: Split) -> HostBatch:
         """The training batch of update `step`, counted from 1."""
-        batch = {}
-        for name, stream in self._streams.items():
-            rows = self._rows[name].ravel()
-            source, example, epoch = np.zeros((3, len(rows)), np.int64)
-            example[:] = FILLER
-            places = (step - 1) * stream.batch_size + rows[rows < stream.batch_size]  # filler rows come last
-            for index, (slots, own_places) in enumerate(interleave(places, stream.weights)):
-                source[slots] = index
-                epoch[slots], example[slots] = self._shuffles[name][index](own_places)
-            batch[name] = self._build(name, source, example, epoch)
-        return batch
+        return self._assemble({name: functools.partial(s.shuffled, step) for name, s in self._samplers.items()}, split)
+
+    def in_order(self, index: int, split: Split) -> HostBatch:
+        return self._assemble({name: functools.partial(s.in_order, index) for name, s in self._samplers.items()}, split)
 
     def once_through(self) -> int:
         """How many batches `in_order` takes to give every example once."""
-        return max(math.ceil(sum(stream.sizes) / stream.batch_size) for stream in self._streams.values())
+        return max(math.ceil(sum(stream.mix.sizes) / stream.batch_size) for stream in self._streams.values())
 
-    def in_order(self, index: int) -> HostBatch:
+    def usual_rows(self) -> int:
+        """The rows that nearly every step fits into, judged by the first few. Packing needs fewer than `batch_size`."""
+        name, stream = next(iter(self._streams.items()))
+        steps, slots = range(1, 2 + min(15, 4096 // stream.batch_size)), np.arange(stream.batch_size)
+        return max(stream.rows_needed(self._samplers[name].shuffled(step, slots)) for step in steps)
+
+    def _assemble(self, picks_at: Mapping[str, Callable[[np.ndarray], Picks]], split: Split) -> HostBatch:
         batch = {}
         for name, stream in self._streams.items():
-            rows, starts = self._rows[name].ravel(), np.cumsum([0, *stream.sizes])
-            places = index * stream.batch_size + rows
-            source = starts[:-1].searchsorted(places, side="right") - 1
-            example = np.where((rows < stream.batch_size) & (places < starts[-1]), places - starts[source], FILLER)
-            batch[name] = self._build(name, source, example, np.zeros_like(rows))
+            fields, shape = stream.assemble(picks_at[name], split), split.rows(stream.batch_size).shape
+            batch[name] = {key: array.reshape(shape + array.shape[1:]) for key, array in fields.items()}
         return batch
-
-    def _build(self, name: str, source: np.ndarray, example: np.ndarray, epoch: np.ndarray) -> Fields:
-        fields = self._streams[name].build(Picks(source, example, epoch, fold(self._seeds[name][source], example)))
-        return {key: array.reshape(self._rows[name].shape + array.shape[1:]) for key, array in fields.items()}
 
 
 Item = TypeVar("Item")

@@ -1,12 +1,15 @@
 """The text of one run: its stores, their weights and their tokenizer, and an account of them for the user."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from plm_jax.data.batches import Mix
 from plm_jax.data.store import MANIFEST, Shard, Store, combined_digest, total
-from plm_jax.data.tokenizer import Tokenizer
+from plm_jax.data.tokenizer import Tokenizer, load_tokenizer
+from plm_jax.data.workers import in_parallel
 from plm_jax.errors import UserError
 from plm_jax.settings import Data, Source, TokenizerSettings
 
@@ -21,20 +24,51 @@ _FORMATS = {
 }
 _SAMPLE_TOKENS = 48
 
+Stores = list[tuple[Source, Store]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
     tokenizer: Tokenizer
     held_out: list[Shard]
-    train: list[tuple[Source, Store]] = dataclasses.field(default_factory=list)
+    general_held_out: list[Shard] = dataclasses.field(default_factory=list)
+    train: Stores = dataclasses.field(default_factory=list)
+    replayed: Stores = dataclasses.field(default_factory=list)  # general text, which takes `replay` of the examples
+    replay: float = 0
+
+    def shards(self, *, train: bool) -> list[list[Shard]]:
+        """For each source. All held-out text is one source."""
+        return [store.train for _, store in self.train + self.replayed] if train else [self.held_out]
+
+    def names(self, *, train: bool) -> list[str]:
+        return [source.path for source, _ in self.train + self.replayed] if train else ["The held-out text"]
+
+    def mix(self, sizes: Sequence[int], *, train: bool) -> Mix:
+        """Takes the examples in each source of `shards`. A source without a weight counts by its size."""
+        if not train:
+            return Mix(sizes, sizes, sum(sizes))
+        own, weights = len(self.train), []
+        for stores, counts, share in (
+            (self.train, sizes[:own], 1 - self.replay),
+            (self.replayed, sizes[own:], self.replay),
+        ):
+            given = [source.weight or count for (source, _), count in zip(stores, counts, strict=True)]
+            weights += [share * weight / sum(given) for weight in given]
+        return Mix(sizes, weights, sum(sizes[:own]) / (1 - self.replay))
+
+    def mark_words(self, shards: Sequence[Shard]) -> None:
+        missing = [(Shard(s.folder), self.tokenizer) for s in shards if not (s.folder / "words.bin").exists()]
+        list(in_parallel("Finding words", Shard.mark_words, missing))
 
     def identity(self) -> dict[str, object]:
         """What decides the batches, whatever the files are called and wherever they lie."""
-        weights = [source.weight or 0 for source, _ in self.train]
+        sources = self.shards(train=True)
+        weights = self.mix([total(shards, "tokens") for shards in sources], train=True).weights
         return {
-            "sources": [_identity(store.train) for _, store in self.train],
-            "weights": [round(weight / sum(weights), 9) for weight in weights if weight],
+            "sources": list(map(_identity, sources)),
+            "weights": [round(weight, 9) for weight in weights],
             "held_out": _identity(self.held_out),
+            "general": _identity(self.general_held_out),
         }
 
     def unigram_loss(self) -> float | None:
@@ -50,23 +84,29 @@ class Corpus:
 
     def describe(self) -> str:
         lines = []
-        for source, store in self.train:
+        for number, (source, store) in enumerate(self.train + self.replayed):
             kinds = store.record["files"]
             read_as = ", ".join(f"{count:,} as {_FORMATS.get(kind, kind.upper())}" for kind, count in kinds.items())
+            notes = [
+                f" (weight {source.weight:g})" if source.weight else "",
+                " (replayed)" * (number >= len(self.train)),
+            ]
             lines += [
-                source.path + (f" (weight {source.weight:g})" if source.weight else ""),
+                source.path + "".join(notes),
                 f"  files       {read_as}",
                 f"  training    {_sizes(store.train)}",
                 f"  duplicates  {store.record['duplicates']:,} documents dropped",
                 f"  sample      {self._sample(store.train[0])!r}",
             ]
-        vocabulary, shards = self.tokenizer.vocabulary, [shard for _, store in self.train for shard in store.train]
-        unknown = sum(shard.counts()[vocabulary.unknown] for shard in shards) / total(shards, "tokens")
         baseline = self.unigram_loss()
         held_out = f"{_sizes(self.held_out)}; unigram loss {baseline:.2f}" if baseline else "nothing, so no evaluation"
-        return "\n".join(
-            [*lines, f"Held out      {held_out}", f"Tokenizer     {vocabulary.size:,} pieces, {unknown:.2%} unknown"]
-        )
+        lines.append(f"Held out      {held_out}")
+        if self.general_held_out:
+            lines.append(f"General       {_sizes(self.general_held_out)} held out")
+        vocabulary, shards = self.tokenizer.vocabulary, [shard for _, store in self.train for shard in store.train]
+        unknown = sum(shard.counts()[vocabulary.unknown] for shard in shards if vocabulary.unknown is not None)
+        lines.append(f"Tokenizer     {vocabulary.size:,} pieces, {unknown / total(shards, 'tokens'):.2%} unknown")
+        return "\n".join(lines)
 
     def _sample(self, shard: Shard) -> str:
         """The start of a document, with a bar between its tokens."""
@@ -85,24 +125,37 @@ def _sizes(shards: list[Shard]) -> str:
 
 def open_corpus(data: Data, tokenizer: Tokenizer | TokenizerSettings) -> Corpus:
     """Opens the sources that are token stores, and prepares the others."""
-    train, evaluation = data.sources("train"), data.sources("eval")
-    folders = {id(source): Path(source.path).expanduser() for source in [*train, *evaluation]}
+    evaluation, train, general = data.sources("eval"), data.sources("train"), data.sources("general")
+    folders = {id(source): Path(source.path).expanduser() for source in [*train, *general, *evaluation]}
     stores = {key: Store(folder) for key, folder in folders.items() if (folder / MANIFEST).is_file()}
     if isinstance(tokenizer, TokenizerSettings) and stores:
-        tokenizer = Tokenizer.load(next(iter(stores.values())).folder)
+        tokenizer = load_tokenizer(next(iter(stores.values())).folder)
     for store in stores.values():
         if isinstance(tokenizer, Tokenizer) and store.record["tokenizer"] != tokenizer.digest:
             raise UserError(f"{store.folder} was made with another tokenizer. Prepare its text again with this one.")
 
-    raw_train, raw_eval = ([source for source in group if id(source) not in stores] for group in (train, evaluation))
-    if raw_train or raw_eval:
-        from plm_jax.data.prepare import prepare_stores
+    # In this order, a document that is in both data.eval and data.train leaves the training text.
+    shares = (evaluation, 1), (train, 0 if evaluation else data.held_out), (general, data.held_out or 0.02)
+    raw = [(s, share, data.held_out_mb / len(group)) for group, share in shares for s in group if id(s) not in stores]
+    if raw:
+        from plm_jax.data.prepare import Wanted, prepare_stores
 
-        tokenizer, made = prepare_stores(data, raw_train, raw_eval, tokenizer)
-        stores |= dict(zip(map(id, [*raw_eval, *raw_train]), made, strict=True))
+        tokenizer, made = prepare_stores([Wanted(*wanted) for wanted in raw], tokenizer)
+        stores |= {id(source): store for (source, _, _), store in zip(raw, made, strict=True)}
     assert isinstance(tokenizer, Tokenizer)
-    for source in train:
-        if not total(stores[id(source)].train, "tokens"):
-            raise UserError(f"{source.path} holds no training tokens. Check the path and the tokenizer.")
-    held_out = [shard for source in evaluation or train for shard in stores[id(source)].held_out]
-    return Corpus(tokenizer, held_out, [(source, stores[id(source)]) for source in train])
+
+    def held_out(sources: list[Source]) -> list[Shard]:
+        return [shard for source in sources for shard in stores[id(source)].held_out]
+
+    def for_training(sources: list[Source]) -> Stores:
+        for source in sources:
+            if not total(stores[id(source)].train, "tokens"):
+                raise UserError(f"{source.path} holds no training tokens. Check the path and the tokenizer.")
+        return [(source, stores[id(source)]) for source in sources]
+
+    if general and not held_out(general):
+        raise UserError(f"{general[0].path} has no document to hold out. data.general needs two or more.")
+    replayed = for_training(general if data.replay else [])
+    return Corpus(
+        tokenizer, held_out(evaluation or train), held_out(general), for_training(train), replayed, data.replay
+    )

@@ -1,6 +1,7 @@
 """From sources to token stores in the cache. Every step skips what an earlier attempt finished."""
 
 import contextlib
+import dataclasses
 import itertools
 import shutil
 from collections.abc import Iterator, Sequence
@@ -14,24 +15,29 @@ from plm_jax.data import staging
 from plm_jax.data.readers import File, list_files
 from plm_jax.data.staging import Fate, Part, Staged
 from plm_jax.data.store import MANIFEST, Store, combined_digest, write_shard
-from plm_jax.data.tokenizer import Tokenizer
+from plm_jax.data.tokenizer import Tokenizer, load_tokenizer
 from plm_jax.data.tokenizer_training import train_tokenizer
 from plm_jax.data.workers import in_parallel, runs_of
 from plm_jax.errors import UserError
 from plm_jax.files import FORMAT, PARTIAL, cache_folder, write_bytes, write_record
-from plm_jax.settings import Data, Source, TokenizerSettings
+from plm_jax.settings import Source, TokenizerSettings
 
 _RULES = 1  # raise it when the same files would give other documents, sentences or shards
 _MAX_SHARDS = 256  # for each source; shards grow with the corpus
 
 
-def prepare_stores(
-    data: Data, train: list[Source], evaluation: list[Source], tokenizer: Tokenizer | TokenizerSettings
-) -> tuple[Tokenizer, list[Store]]:
-    """One store for each source, those of `evaluation` first. Given settings, it trains the tokenizer too."""
-    sources = [(source, list_files(source)) for source in [*evaluation, *train]]
-    held_out = (0, 0) if data.eval else (data.held_out, data.held_out_mb)
-    key = combined_digest([FORMAT, _RULES, len(evaluation), held_out, *(_fingerprint(*source) for source in sources)])
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    source: Source
+    held_out: float  # a share of 1 holds out everything, whatever the limit
+    limit_mb: float
+
+
+def prepare_stores(wanted: list[Wanted], tokenizer: Tokenizer | TokenizerSettings) -> tuple[Tokenizer, list[Store]]:
+    """One store for each source. Of equal documents the first stays. Given settings, it trains the tokenizer too."""
+    sources = [(each.source, list_files(each.source)) for each in wanted]
+    held_out = [(each.held_out, each.limit_mb) for each in wanted]
+    key = combined_digest([FORMAT, _RULES, held_out, *(_fingerprint(*source) for source in sources)])
     folder = cache_folder() / "text" / key
     scratch = folder / "scratch"
 
@@ -39,15 +45,16 @@ def prepare_stores(
 
     def read() -> list[Staged]:
         if not staged:
-            staged.extend(_read(scratch, sources, len(evaluation), *held_out))
+            staged.extend(_read(scratch, sources, wanted))
         return staged
 
     with _locked(folder):
         if isinstance(tokenizer, TokenizerSettings):
-            path = folder / f"{combined_digest([tokenizer, *(source.weight for source in train)])}.model"
+            path = folder / f"{combined_digest([tokenizer, *(source.weight for source, _ in sources)])}.model"
             if not path.exists():
-                write_bytes(path, _train_tokenizer(read()[len(evaluation) :], tokenizer).serialized)
-            tokenizer = Tokenizer.load(path)
+                trainable = [source for source, each in zip(read(), wanted, strict=True) if each.held_out < 1]
+                write_bytes(path, _train_tokenizer(trainable, tokenizer).files["tokenizer.model"])
+            tokenizer = load_tokenizer(path)
         targets = [folder / f"{tokenizer.digest}-{index}" for index in range(len(sources))]
         if not all((target / MANIFEST).exists() for target in targets):
             _tokenize(read(), targets, tokenizer)
@@ -77,20 +84,18 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _read(
-    scratch: Path, sources: list[tuple[Source, list[File]]], evaluated: int, share: float, megabytes: float
-) -> list[Staged]:
+def _read(scratch: Path, sources: list[tuple[Source, list[File]]], wanted: list[Wanted]) -> list[Staged]:
     staged = staging.stage(scratch, sources)
     for source in staged:
         if not source.parts:
             raise UserError(f"{source.source.path} holds no text. Check the path, and data.text if it is a table.")
-    # Evaluation sources come first, so a document that is in both leaves the training text.
     fates = staging.drop_duplicates(scratch, staged)
-    for source in staged[:evaluated]:
-        staging.hold_out_all(source, fates)
-    for source in staged[evaluated:]:
+    for source, each in zip(staged, wanted, strict=True):
+        if each.held_out == 1:
+            staging.hold_out_all(source, fates)
+            continue
         size = sum(part.size for part in source.parts)
-        staging.hold_out(source, fates, min(share * size, megabytes * 1e6 / (len(staged) - evaluated)))
+        staging.hold_out(source, fates, min(each.held_out * size, each.limit_mb * 1e6))
         if not any(Fate.TRAIN in part.fates() for part in source.parts):
             raise UserError(
                 f"{source.source.path}: every document is also in data.eval or in an earlier source, "
@@ -102,7 +107,8 @@ def _read(
 def _train_tokenizer(staged: Sequence[Staged], settings: TokenizerSettings) -> Tokenizer:
     """Each source's part of the sample follows its weight, and is spread evenly over all of its files."""
     sizes = np.array([sum(part.size for part in source.parts) for source in staged])
-    weights = np.array([source.source.weight or size for source, size in zip(staged, sizes, strict=True)])
+    given = [source.source.weight for source in staged]
+    weights = np.array(given if all(given) else sizes, float)
     shares = np.minimum(1, min(settings.sample_mb * 1e6, sizes.sum()) * weights / weights.sum() / sizes)
     jobs = [
         (part, source.source.language, share)

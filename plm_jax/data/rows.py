@@ -1,17 +1,14 @@
 """Packed rows of running text. A row is a stretch of one shard, with each document in it framed as [CLS] ... [SEP]."""
 
 import bisect
-import contextlib
 from typing import Literal
 
 import numpy as np
 
 from plm_jax.data.batches import FILLER, Fields, Picks
 from plm_jax.data.corpus import Corpus
-from plm_jax.data.store import OFFSET, Shard, mapped
+from plm_jax.data.store import OFFSET, Shard
 from plm_jax.data.tokenizer import Vocabulary
-from plm_jax.data.workers import in_parallel
-from plm_jax.files import write_bytes
 
 Cut = Literal["full", "full-sentences", "doc-sentences"]
 _FRAME = 2  # tokens around each document of a row
@@ -20,19 +17,19 @@ _NOTHING = np.zeros(0, OFFSET)
 
 class Rows:
     def __init__(self, corpus: Corpus, seq_len: int, cut: Cut, *, train: bool, words: bool = False) -> None:
-        sources = [store.train for _, store in corpus.train] if train else [corpus.held_out]
-        self._seq_len, self._vocabulary = seq_len, corpus.tokenizer.vocabulary
-        shards = [shard for source in sources for shard in source]
-        self._tokens, self._documents = [s.tokens for s in shards], [s.documents for s in shards]
-        self._indexes = [_cached_index(shard, seq_len, cut) for shard in shards]
-        self._words = _word_bits(shards, corpus) if words else None
+        sources = corpus.shards(train=train)
+        self._seq_len, self._vocabulary, self._words = seq_len, corpus.tokenizer.vocabulary, words
+        self._shards = [shard for source in sources for shard in source]
+        self._tokens = [shard.tokens for shard in self._shards]
+        self._documents = [shard.documents for shard in self._shards]
+        self._indexes = [_index(shard, seq_len, cut) for shard in self._shards]
+        if words:
+            corpus.mark_words(self._shards)
 
         # Rows are numbered through all shards of all sources.
         self._shard_starts = np.cumsum([0, *(len(index) - 1 for index in self._indexes)])
         self._source_starts = self._shard_starts[np.cumsum([0, *map(len, sources)])]
-        self.sizes: list[int] = np.diff(self._source_starts).tolist()
-        given = [source.weight for source, _ in corpus.train if source.weight] if train else []
-        self.weights: list[float] = given or list(self.sizes)
+        self.mix = corpus.mix(np.diff(self._source_starts).tolist(), train=train)
 
     def build(self, picks: Picks) -> Fields:
         """`ids` and `segments`, and `word_starts` if words were asked for; each [rows, seq_len]."""
@@ -47,7 +44,7 @@ class Rows:
             tokens.append(self._tokens[shard][start:end])
             cuts.append(self._documents[shard][first:last])
             if self._words:
-                words.append(np.unpackbits(self._words[shard][start // 8 : end // 8 + 1])[start % 8 :][: end - start])
+                words.append(self._shards[shard].word_starts(start, end))
             row_starts.append(filled)
             shifts.append(filled - start)
             filled += end - start
@@ -120,20 +117,11 @@ def row_starts(sentences: np.ndarray, documents: np.ndarray, seq_len: int, cut: 
 _SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
 
 
-def _cached_index(shard: Shard, seq_len: int, cut: Cut) -> np.ndarray:
+def _index(shard: Shard, seq_len: int, cut: Cut) -> np.ndarray:
     """For each row, and for the shard's end: its first token, and the first document that begins at or after it."""
-    path = shard.folder / f"rows-{cut}-{seq_len}.bin"
-    if not path.exists():
+
+    def make() -> np.ndarray:
         starts = row_starts(shard.sentences, shard.documents, seq_len, cut)
-        index = np.stack([starts, shard.documents.searchsorted(starts)], axis=1).astype(OFFSET)
-        with contextlib.suppress(OSError):  # a read-only store works, and only starts more slowly
-            write_bytes(path, index.tobytes())
-        if not path.exists():
-            return index
-    return mapped(path, OFFSET).reshape(-1, 2)
+        return np.stack([starts, shard.documents.searchsorted(starts)], axis=1)
 
-
-def _word_bits(shards: list[Shard], corpus: Corpus) -> list[np.ndarray]:
-    missing = [(Shard(shard.folder), corpus.tokenizer) for shard in shards if not (shard.folder / "words.bin").exists()]
-    list(in_parallel("Finding words", Shard.mark_words, missing))
-    return [mapped(shard.folder / "words.bin", "u1") for shard in shards]
+    return shard.derived(f"rows-{cut}-{seq_len}", make).reshape(-1, 2)

@@ -18,11 +18,16 @@ _THAI = re.compile("[\u0e01-\u0e5b] [\u0e01-\u0e5b]")
 _THAI_SENTENCE = re.compile(".{15,}?[\u0e01-\u0e45\u0e47-\u0e5b](?= [\u0e01-\u0e44])|.+", re.DOTALL)
 
 
+def is_unspaced(text: str) -> bool:
+    """Whether it begins in a script that puts no spaces between words."""
+    return bool(re.match(f"[{UNSPACED}]", text))
+
+
 def sentences(document: str, language: str) -> list[str]:
-    """Joined together, they are the document with a space before each line. A space belongs to what follows it."""
+    """Joined together, they are the document with a space for each line end. A space belongs to what follows it."""
     found: list[str] = []
     for line in document.split("\n"):
-        gap = " "
+        gap = " " if found else ""
         for stretch in _cut(line, _MAX_LINE):
             for sentence in sentencex.segment(language, stretch):
                 if not (body := sentence.rstrip()):

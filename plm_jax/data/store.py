@@ -1,9 +1,10 @@
 """The token store. docs/data.md describes its files."""
 
+import contextlib
 import functools
 import itertools
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,24 @@ class Shard:
             raise UserError(f"{path} is missing or cut short. Delete {self.folder.parent} and prepare it again.")
         return mapped(path, dtype)
 
+    def derived(self, name: str, make: Callable[[], np.ndarray]) -> np.ndarray:
+        """Flat integers computed from the shard, such as an index for one length, and kept beside it."""
+        path = self.folder / f"{name}.bin"
+        if path.exists():
+            return mapped(path, OFFSET)
+        values = make().astype(OFFSET).ravel()
+        with contextlib.suppress(OSError):  # a read-only store works, and only starts more slowly
+            write_bytes(path, values.tobytes())
+        return mapped(path, OFFSET) if path.exists() else values
+
+    def word_starts(self, start: int, end: int) -> np.ndarray:
+        """1 for each token of a stretch that begins a word. `mark_words` must have run."""
+        return np.unpackbits(self._word_bits[start // 8 : end // 8 + 1])[start % 8 :][: end - start]
+
+    @functools.cached_property
+    def _word_bits(self) -> np.ndarray:
+        return self._array("words", "u1", (self.record["tokens"] + 7) // 8)
+
     def mark_words(self, tokenizer: Tokenizer) -> None:
         """Writes a bit for each token that begins a word. ICU is slower than tokenizing, so this waits for a need."""
         starts = np.zeros(len(self.tokens), bool)
@@ -85,7 +104,7 @@ def write_shard(target: Path, batches: Iterable[list[str]], tokenizer: Tokenizer
         append("documents", np.zeros(1, OFFSET))
         for documents in filter(None, batches):
             split = [sentences(document, language) for document in documents]
-            encoded = tokenizer.encode(list(itertools.chain.from_iterable(split)))
+            encoded = tokenizer.encode_sentences(split)
             ends = totals["tokens"] + np.cumsum([0, *map(len, encoded)], dtype=OFFSET)
             arrays = {  # `unique` drops what a user's tokenizer normalized away to nothing
                 "tokens": np.concatenate(encoded).astype(dtype),

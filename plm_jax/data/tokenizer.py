@@ -1,31 +1,29 @@
-"""A SentencePiece model. Special tokens enter by id only, so text that spells one stays text."""
+"""What the engine needs of a tokenizer. Special tokens enter by id only, so text that spells one stays text."""
 
+import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import numpy as np
-import sentencepiece
 import xxhash
-from google.protobuf.message import DecodeError
 from jaxtyping import Int
-from sentencepiece import sentencepiece_model_pb2
 
 from plm_jax.errors import UserError
 from plm_jax.files import write_bytes
 
-FILE_NAME = "tokenizer.model"
+Tokens = Int[np.ndarray, " tokens"]
+
+FILE_NAMES = "tokenizer.json", "tokenizer.model", "tokenizer_config.json"  # that `save` may write
 SPELLINGS = {
     "pad": ("[PAD]", "<pad>"),
     "cls": ("[CLS]", "<cls>", "<s>"),
     "sep": ("[SEP]", "<sep>", "</s>"),
     "mask": ("[MASK]", "<mask>"),
 }
-
-ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
-_Piece = ModelProto.SentencePiece
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,76 +35,86 @@ class Vocabulary:
     cls: int
     sep: int
     mask: int
-    unknown: int
+    unknown: int | None
     special: tuple[int, ...]  # never a target and never a substitute
+    pair_separators: int = 1  # between the two texts of a pair; RoBERTa has two
 
 
-class Tokenizer:
-    def __init__(self, serialized: bytes, origin: str = "the tokenizer") -> None:
-        self.serialized = serialized
-        self.digest = xxhash.xxh3_64_hexdigest(serialized)
-        try:
-            model = ModelProto.FromString(serialized)
-        except DecodeError:
-            model = ModelProto()
-        if not model.pieces:
-            raise UserError(f"{origin} is not a SentencePiece model. Give the .model file that spm_train wrote.")
-        ids = {piece.piece: index for index, piece in enumerate(model.pieces)}
-        roles = {}
-        for role, spellings in SPELLINGS.items():
-            if not (found := [ids[spelling] for spelling in spellings if spelling in ids]):
-                raise UserError(
-                    f"{origin} has no {' or '.join(spellings)} piece. Train it with "
-                    "--control_symbols=[PAD],[CLS],[SEP],[MASK], or leave out tokenizer.path to have one trained."
-                )
-            roles[role] = found[0]
-            model.pieces[found[0]].type = _Piece.CONTROL  # a user-defined piece would match in text
-        types = [piece.type for piece in model.pieces]
-        special = tuple(index for index, kind in enumerate(types) if kind in (_Piece.CONTROL, _Piece.UNKNOWN))
-        self.vocabulary = Vocabulary(len(types), **roles, unknown=types.index(_Piece.UNKNOWN), special=special)
-        self._model = model
-        self._after_space = self._processor(add_dummy_prefix=True)
-        self._glued = self._processor(add_dummy_prefix=False)
+class Tokenizer(abc.ABC):
+    """It is made from, and saved as, the bytes of its files."""
 
-    def _processor(self, *, add_dummy_prefix: bool) -> sentencepiece.SentencePieceProcessor:
-        self._model.normalizer_spec.add_dummy_prefix = add_dummy_prefix
-        return sentencepiece.SentencePieceProcessor(model_proto=self._model.SerializeToString(), num_threads=1)
+    opening: ClassVar[str]  # what stands before a text's first word
+    vocabulary: Vocabulary
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.files = dict(sorted(files.items()))
+        self.digest = xxhash.xxh3_64_hexdigest(b"".join(self.files.values()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared, (self.serialized,)
-
-    @classmethod
-    def load(cls, path: Path) -> Self:
-        """Takes a model file, or a run folder or token store that holds one."""
-        path = path / FILE_NAME if path.is_dir() else path
-        if not path.is_file():
-            raise UserError(f"{path}: no such file. tokenizer.path takes a SentencePiece .model file or a run folder.")
-        return cls(path.read_bytes(), str(path))
+        return _shared, (type(self), tuple(self.files.items()))
 
     def save(self, folder: Path) -> None:
-        write_bytes(folder / FILE_NAME, self.serialized)
+        for name, content in self.files.items():
+            write_bytes(folder / name, content)
 
-    def encode(self, texts: Sequence[str]) -> list[Int[np.ndarray, " tokens"]]:
-        """Encodes stretches of running text. One that begins with a space begins a word; any other continues one."""
-        spaced = [len(text) > 1 and text[0] == " " for text in texts]
-        pairs = list(zip(texts, spaced, strict=True))
-        after_space = iter(self._after_space.encode([text[1:] for text, space in pairs if space], return_type="numpy"))
-        glued = iter(self._glued.encode([text for text, space in pairs if not space], return_type="numpy"))
-        return [next(after_space if space else glued) for space in spaced]
+    @abc.abstractmethod
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        """Encodes stretches of running text. One that begins with a space begins a word."""
 
-    @functools.cached_property
+    def encode_sentences(self, documents: Sequence[list[str]]) -> list[Tokens]:
+        """The tokens of each sentence, as they would be if its document were encoded whole."""
+        opened = ([self.opening + first, *others] for first, *others in documents)
+        return self.encode(list(itertools.chain.from_iterable(opened)))
+
+    def encode_between_masks(self, texts: Sequence[str]) -> list[int]:
+        """One text, given as its stretches, with a mask token between each and the next."""
+        first, *others = self.encode([self.opening + texts[0] if texts[0] else "", *texts[1:]])
+        return [*first.tolist(), *(index for part in others for index in (self.vocabulary.mask, *part.tolist()))]
+
+    @abc.abstractmethod
+    def with_words(self, words: Sequence[str]) -> "Tokenizer":
+        """A tokenizer with the same ids, and then one more for each of `words`, in order."""
+
+    @abc.abstractmethod
+    def has_piece(self, word: str) -> bool:
+        """Whether adding the word would give it no id of its own."""
+
+    @abc.abstractmethod
+    def normalize(self, text: str) -> str: ...
+
+    @property
+    @abc.abstractmethod
     def surfaces(self) -> list[bytes]:
         """The UTF-8 bytes that each id stands for."""
-        return [
-            bytes.fromhex(piece.piece[3:5]) if piece.type == _Piece.BYTE else piece.piece.replace("▁", " ").encode()
-            for piece in self._model.pieces
-        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self.surfaces[index] for index in ids).decode(errors="replace")
 
 
+def find_roles(ids: Mapping[str, int], origin: str, remedy: str) -> dict[str, int]:
+    roles = {}
+    for role, spellings in SPELLINGS.items():
+        if not (found := [ids[spelling] for spelling in spellings if spelling in ids]):
+            raise UserError(f"{origin} has no {' or '.join(spellings)} piece. {remedy}")
+        roles[role] = found[0]
+    return roles
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    """Takes a tokenizer.json or SentencePiece file, or a folder with one: a run, a token store or a published model."""
+    from plm_jax.data.huggingface_tokenizer import HuggingFaceTokenizer
+    from plm_jax.data.sentencepiece_tokenizer import SentencePieceTokenizer
+
+    names = "tokenizer.json", "tokenizer.model", "vocab.txt"
+    file = next((path / name for name in names if (path / name).is_file()), path)
+    if not file.is_file():
+        raise UserError(f"{path} is neither a tokenizer nor a folder with one of {', '.join(names)}.")
+    if file.suffix in (".json", ".txt"):
+        return HuggingFaceTokenizer.read(file)
+    return SentencePieceTokenizer({"tokenizer.model": file.read_bytes()}, str(file))
+
+
 @functools.lru_cache(maxsize=1)
-def _shared(serialized: bytes) -> Tokenizer:
+def _shared(kind: Any, files: tuple[tuple[str, bytes], ...]) -> Tokenizer:
     """A worker process gets the tokenizer with each job, and loads it once."""
-    return Tokenizer(serialized)
+    return kind(dict(files))

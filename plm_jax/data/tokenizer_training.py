@@ -11,7 +11,7 @@ import joblib
 import sentencepiece
 
 from plm_jax.data.segment import MAX_SENTENCE
-from plm_jax.data.tokenizer import ModelProto, Tokenizer
+from plm_jax.data.sentencepiece_tokenizer import ModelProto, SentencePieceTokenizer
 from plm_jax.errors import UserError
 from plm_jax.settings import TokenizerSettings
 
@@ -22,7 +22,7 @@ _SPECIAL: dict[str, Any] = {
 _ACCENTS = re.compile("[\u0300-\u036f]")  # not all combining marks: in Hindi and Thai those are vowels
 
 
-def train_tokenizer(sentences: Iterator[str], settings: TokenizerSettings) -> Tokenizer:
+def train_tokenizer(sentences: Iterator[str], settings: TokenizerSettings) -> SentencePieceTokenizer:
     model = io.BytesIO()
     sentencepiece.set_min_log_level(2)
     try:
@@ -46,14 +46,9 @@ def train_tokenizer(sentences: Iterator[str], settings: TokenizerSettings) -> To
             f"tokenizer.vocab_size={settings.vocab_size} is too small: the text's common characters alone take "
             f"{needed[1]} pieces. Raise it."
         ) from None
-    # The trainer records the number of threads, which would make one tokenizer differ between machines.
-    return Tokenizer(_without_threads(model.getvalue()))
-
-
-def _without_threads(serialized: bytes) -> bytes:
-    model = ModelProto.FromString(serialized)
-    model.trainer_spec.ClearField("num_threads")
-    return model.SerializeToString()
+    trained = ModelProto.FromString(model.getvalue())
+    trained.trainer_spec.ClearField("num_threads")  # it would make one tokenizer differ between machines
+    return SentencePieceTokenizer.of(trained)
 
 
 def _normalization(settings: TokenizerSettings) -> dict[str, Any]:

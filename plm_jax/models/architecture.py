@@ -1,12 +1,12 @@
 """The shape of a transformer, with nothing left to derive."""
 
 import dataclasses
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from plm_jax.errors import UserError
 from plm_jax.settings import ModelSettings
 
-_SIZES = {  # layers and width, after Turc et al. 2019 and Devlin et al. 2019
+_SIZES: dict[Any, tuple[int, int]] = {  # layers and width, after Turc et al. 2019 and Devlin et al. 2019
     "tiny": (2, 128),
     "mini": (4, 256),
     "small": (4, 512),
@@ -33,13 +33,21 @@ class Architecture:
     dropout: float
     attention_dropout: float
     rope_theta: float = 10_000.0
+    local_rope_theta: float | None = None  # for the layers that have a window, if it differs
+    position_offset: int = 0  # the row of the position table that the first token takes
     window: int | None = None
     global_every: int = 3
+
+    @staticmethod
+    def style(name: str) -> dict[str, Any]:
+        if name == "modern":
+            return {"pre_norm": True, "positions": "rotary", "gated": True, "bias": False, "token_types": 0}
+        return {"pre_norm": False, "positions": "learned", "gated": False, "bias": True, "token_types": 2}
 
     @classmethod
     def of(cls, model: ModelSettings, vocab_size: int, seq_len: int) -> Self:
         modern = model.style == "modern"
-        layers, width = _SIZES[model.size]
+        layers, width = _SIZES[model.size or "base"]
         width = model.width or width
         heads = model.heads or max(1, width // 64)
         if width % (heads * (2 if modern else 1)):
@@ -56,17 +64,23 @@ class Architecture:
             heads=heads,
             mlp_width=model.mlp_width or mlp_width,
             max_positions=model.max_positions or max(512, seq_len),
-            token_types=0 if modern else 1,
-            pre_norm=modern,
-            positions="rotary" if modern else "learned",
-            gated=modern,
-            bias=not modern,
             norm_eps=model.norm_eps,
             rope_theta=model.rope_theta or cls.rope_theta,
             window=model.window,
             dropout=0,
             attention_dropout=0,
+            **cls.style(model.style),
         ).with_dropout(model)
+
+    def settings(self) -> ModelSettings:
+        """The `model` section that describes it."""
+        modern = self.positions == "rotary"
+        values = {name: value for name, value in vars(self).items() if name in ModelSettings.model_fields}
+        return ModelSettings(
+            **values | {"rope_theta": self.rope_theta if modern else None},
+            style="modern" if modern else "classic",
+            size=next((name for name, size in _SIZES.items() if size == (self.layers, self.width)), None),
+        )
 
     def with_dropout(self, model: ModelSettings) -> Self:
         attention = model.dropout if model.attention_dropout is None else model.attention_dropout

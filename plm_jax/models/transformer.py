@@ -51,16 +51,16 @@ class Embeddings(nn.Module):
     def setup(self) -> None:
         arch = self.arch
         self.words = nn.Embed(arch.vocab_size, arch.width, embedding_init=INIT)
-        self.positions = nn.Embed(arch.max_positions, arch.width, embedding_init=INIT)
+        self.positions = nn.Embed(arch.position_offset + arch.max_positions, arch.width, embedding_init=INIT)
         self.types = nn.Embed(arch.token_types, arch.width, embedding_init=INIT)
         self.norm = norm(arch, self.compute, "norm")
 
     def __call__(self, ids: Ids, positions: Ids, types: Ids | None, seeds: Seeds | None) -> Vectors:
         x = self.words(ids)
         if self.arch.positions == "learned":
-            x += self.positions(positions)
+            x += self.positions(self.arch.position_offset + positions)
         if self.arch.token_types:
-            x += self.types.embedding[0] if types is None else self.types(types)
+            x += self.types.embedding[0] if types is None or self.arch.token_types == 1 else self.types(types)
         return dropout(self.norm(x), self.arch.dropout, seeds, "embeddings")
 
 
@@ -76,9 +76,11 @@ class Attention(nn.Module):
             Dense(arch.width, arch.bias, name=name)(x).reshape(*segments.shape, arch.heads, -1)
             for name in ("query", "key", "value")
         )
+        reach = arch.reach(self.layer)
         if arch.positions == "rotary":
-            query, key = rotate(query, positions, arch.rope_theta), rotate(key, positions, arch.rope_theta)
-        visible = visibility(segments, arch.reach(self.layer))
+            theta = arch.local_rope_theta if reach and arch.local_rope_theta else arch.rope_theta
+            query, key = rotate(query, positions, theta), rotate(key, positions, theta)
+        visible = visibility(segments, reach)
         mixed = attend(query, key, value, visible, self.compute.attention, arch.attention_dropout, seeds)
         mixed = mixed.reshape(x.shape)
         return Dense(arch.width, arch.bias, name="out")(mixed if picked is None else pick(mixed, picked))

@@ -1,0 +1,77 @@
+"""A SentencePiece model."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import sentencepiece
+from google.protobuf.message import DecodeError
+from sentencepiece import sentencepiece_model_pb2
+
+from plm_jax.data.segment import is_unspaced
+from plm_jax.data.tokenizer import Tokenizer, Tokens, Vocabulary, find_roles
+from plm_jax.errors import UserError
+
+ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
+Piece = ModelProto.SentencePiece
+
+
+class SentencePieceTokenizer(Tokenizer):
+    opening = " "
+
+    def __init__(self, files: Mapping[str, bytes], origin: str = "the tokenizer") -> None:
+        super().__init__(files)
+        try:
+            model = ModelProto.FromString(files["tokenizer.model"])
+        except DecodeError:
+            model = ModelProto()
+        if not model.pieces:
+            raise UserError(f"{origin} is not a SentencePiece model. Give the .model file that spm_train wrote.")
+        remedy = "Train it with --control_symbols=[PAD],[CLS],[SEP],[MASK], or leave out tokenizer.path."
+        roles = find_roles({piece.piece: index for index, piece in enumerate(model.pieces)}, origin, remedy)
+        for index in roles.values():
+            model.pieces[index].type = Piece.CONTROL  # a user-defined piece would match in text
+        types = [piece.type for piece in model.pieces]
+        special = tuple(index for index, kind in enumerate(types) if kind in (Piece.CONTROL, Piece.UNKNOWN))
+        self.vocabulary = Vocabulary(len(types), **roles, unknown=types.index(Piece.UNKNOWN), special=special)
+        self.model = model
+        self._glued = self._processor(add_dummy_prefix=False)
+        self._after_space = self._processor(add_dummy_prefix=True)
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        return cls({"tokenizer.model": model.SerializeToString()})
+
+    def _processor(self, *, add_dummy_prefix: bool) -> sentencepiece.SentencePieceProcessor:
+        self.model.normalizer_spec.add_dummy_prefix = add_dummy_prefix
+        return sentencepiece.SentencePieceProcessor(model_proto=self.model.SerializeToString(), num_threads=1)
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        spaced = [len(text) > 1 and text[0] == " " for text in texts]
+        pairs = list(zip(texts, spaced, strict=True))
+        after_space = iter(self._after_space.encode([text[1:] for text, space in pairs if space], return_type="numpy"))
+        glued = iter(self._glued.encode([text for text, space in pairs if not space], return_type="numpy"))
+        return [next(after_space if space else glued) for space in spaced]
+
+    def normalize(self, text: str) -> str:
+        return str(self._glued.normalize(text)).replace("▁", " ")
+
+    def has_piece(self, word: str) -> bool:
+        return self._glued.piece_to_id(_spelling(word)) != self.vocabulary.unknown
+
+    def with_words(self, words: Sequence[str]) -> Self:
+        model = ModelProto.FromString(self.files["tokenizer.model"])
+        for word in words:
+            model.pieces.add(piece=_spelling(word), type=Piece.USER_DEFINED)
+        return self.of(model)
+
+    @functools.cached_property
+    def surfaces(self) -> list[bytes]:
+        return [
+            bytes.fromhex(piece.piece[3:5]) if piece.type == Piece.BYTE else piece.piece.replace("▁", " ").encode()
+            for piece in self.model.pieces
+        ]
+
+
+def _spelling(word: str) -> str:
+    return (word if is_unspaced(word) else f" {word}").replace(" ", "▁")

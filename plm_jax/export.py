@@ -1,0 +1,63 @@
+"""A model as a folder that transformers' Auto classes load."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+
+from plm_jax.errors import UserError
+from plm_jax.files import atomically
+from plm_jax.hub.configs import write_config
+from plm_jax.hub.download import WEIGHTS
+from plm_jax.hub.names import FAMILIES
+from plm_jax.hub.tokenizers import tokenizer_files
+from plm_jax.hub.weights import export_weights
+from plm_jax.saved import Saved
+
+
+def export(model: Saved, target: Path) -> None:
+    if target.is_file() or any(target.glob("*")):
+        raise UserError(f"{target} exists and is not empty. Name a new folder.")
+    config = write_config(model.arch, model.tokenizer.vocabulary, model.published)
+    tensors, kind = export_weights(model.weights(), FAMILIES[config["model_type"]], model.arch)
+    files = tokenizer_files(model.tokenizer, model.arch) | {
+        "config.json": json.dumps(config | {"architectures": [kind]}, indent=1).encode(),
+        "README.md": _card(model, kind, sum(tensor.size for tensor in tensors.values())).encode(),
+    }
+    with atomically(target.resolve()) as folder:
+        folder.mkdir()
+        safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+
+
+def _card(model: Saved, kind: str, parameters: int) -> str:
+    """It names no path and quotes no text, since the folder is meant to be shared."""
+    arch, stages = model.arch, _stages(model.lineage)
+    fills = not kind.endswith("Model")
+    header = ["library_name: transformers", *["pipeline_tag: fill-mask"] * fills]
+    header += [f"base_model: {stage['model']}" for stage in stages if "revision" in stage]
+    auto = "AutoModelForMaskedLM" if fills else "AutoModel"
+    history = "\n".join(f"{number}. {_describe(stage)}" for number, stage in enumerate(stages, 1))
+    return (
+        "---\n" + "\n".join(header) + "\n---\n\n"
+        f"# {kind}, {arch.layers} layers of width {arch.width}\n\n"
+        f"{parameters:,} parameters, {model.tokenizer.vocabulary.size:,} tokens in the vocabulary, and inputs of up to "
+        f"{arch.max_positions:,} tokens. Exported by plm-jax.\n\n"
+        f"```python\nfrom transformers import {auto}, AutoTokenizer\n\n"
+        f"tokenizer = AutoTokenizer.from_pretrained(FOLDER)\nmodel = {auto}.from_pretrained(FOLDER)\n```\n\n"
+        f"## Training\n\n{history}\n"
+    )
+
+
+def _stages(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+    return [*_stages(stage.get("parent")), stage] if stage else []
+
+
+def _describe(stage: dict[str, Any]) -> str:
+    if "run" in stage:
+        return f"Trained with plm-jax's `{stage['objective']}` objective, up to step {stage['step']:,}."
+    if "revision" in stage:
+        return f"Taken from `{stage['model']}` at revision `{stage['revision']}`, whose licence applies."
+    return "Taken from a model in Hugging Face's format, whose licence applies."

@@ -1,0 +1,1 @@
+"""Models from and to Hugging Face's format, without PyTorch or transformers."""

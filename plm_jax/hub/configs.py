@@ -1,0 +1,99 @@
+"""config.json to an `Architecture` and back. Whatever we would not compute exactly is refused."""
+
+from typing import Any
+
+from plm_jax.data.tokenizer import Vocabulary
+from plm_jax.errors import UserError
+from plm_jax.hub.names import FAMILIES
+from plm_jax.models.architecture import Architecture
+
+Published = dict[str, Any]
+
+_SIZES = {
+    "vocab_size": "vocab_size",
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "mlp_width": "intermediate_size",
+}
+# Our field: their key, and transformers' default for it.
+_CLASSIC: dict[str, tuple[str, Any]] = {
+    "max_positions": ("max_position_embeddings", 512),
+    "token_types": ("type_vocab_size", 2),
+    "norm_eps": ("layer_norm_eps", 1e-12),
+    "dropout": ("hidden_dropout_prob", 0.1),
+    "attention_dropout": ("attention_probs_dropout_prob", 0.1),
+}
+_MODERN: dict[str, tuple[str, Any]] = {
+    "max_positions": ("max_position_embeddings", 8192),
+    "norm_eps": ("norm_eps", 1e-5),
+    "dropout": ("embedding_dropout", 0.0),
+    "attention_dropout": ("attention_dropout", 0.0),
+    "window": ("local_attention", 128),
+    "global_every": ("global_attn_every_n_layers", 3),
+    "rope_theta": ("global_rope_theta", 160_000.0),
+    "local_rope_theta": ("local_rope_theta", 10_000.0),
+}
+_ALWAYS: Published = {"tie_word_embeddings": True}
+_CLASSIC_FIXED = _ALWAYS | {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}
+_MODERN_FIXED = _ALWAYS | {"hidden_activation": "gelu", "classifier_activation": "gelu", "decoder_bias": True}
+_MODERN_FIXED |= dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias", "classifier_bias"), False)
+_ROPE_KEYS = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
+_STALE = (
+    "_name_or_path",
+    "torch_dtype",
+    "transformers_version",
+    "layer_types",
+    "rope_parameters",
+    "id2label",
+    "label2id",
+)
+
+
+def read_config(config: Published, origin: str) -> Architecture:
+    if (kind := config.get("model_type")) not in FAMILIES or "auto_map" in config:
+        what = "brings its own code" if "auto_map" in config else f"is a '{kind}' model"
+        raise UserError(f"{origin} {what}. The architectures that can be loaded are {', '.join(FAMILIES)}.")
+    modern = kind == "modernbert"
+    for key, value in (_MODERN_FIXED if modern else _CLASSIC_FIXED).items():
+        if config.get(key, value) != value:
+            raise UserError(f"{origin} has {key}={config[key]!r} in its config.json. Only {value!r} is supported.")
+    if missing := [key for key in _SIZES.values() if not isinstance(config.get(key), int)]:
+        raise UserError(f"{origin} has no {missing[0]} in its config.json. Fetch or save the model again.")
+
+    config = config | (_older_modern_keys(config, origin) if modern else {})
+    fields = {field: config[key] for field, key in _SIZES.items()}
+    fields |= {field: config.get(*entry) for field, entry in (_MODERN if modern else _CLASSIC).items()}
+    if "roberta" in kind:  # positions count on from the padding id
+        fields["position_offset"] = config.get("pad_token_id", 1) + 1
+        fields["max_positions"] -= fields["position_offset"]
+    return Architecture(**Architecture.style("modern" if modern else "classic") | fields)
+
+
+def _older_modern_keys(config: Published, origin: str) -> Published:
+    """transformers 5 writes lists and mappings where version 4 has single numbers. It still reads the latter."""
+    ropes, older = config.get("rope_parameters") or {}, {}
+    if config.get("rope_scaling") or any(rope.get("rope_type", "default") != "default" for rope in ropes.values()):
+        raise UserError(f"{origin} scales its rotary positions, which is not supported.")
+    if types := config.get("layer_types"):
+        wide = [layer for layer, kind in enumerate(types) if kind == "full_attention"]
+        older["global_attn_every_n_layers"] = every = wide[1] if len(wide) > 1 else len(types)
+        if wide != list(range(0, len(types), every)):
+            raise UserError(f"{origin} has layer_types other than one global layer in every few, from the first.")
+    return older | {key: ropes[kind]["rope_theta"] for kind, key in _ROPE_KEYS.items() if kind in ropes}
+
+
+def write_config(arch: Architecture, vocabulary: Vocabulary, published: Published | None) -> Published:
+    """`published` is the config that the model's first ancestor came with. What we do not use of it passes through."""
+    modern = arch.positions == "rotary"
+    config = {"model_type": "modernbert" if modern else "bert"} | (_MODERN_FIXED if modern else _CLASSIC_FIXED)
+    config |= {"pad_token_id": vocabulary.pad, "bos_token_id": vocabulary.cls, "eos_token_id": vocabulary.sep}
+    config |= {key: value for key, value in (published or {}).items() if key not in _STALE}
+    config |= {key: getattr(arch, field) for field, key in _SIZES.items()}
+    config |= {key: getattr(arch, field) for field, (key, _) in (_MODERN if modern else _CLASSIC).items()}
+    config |= {"max_position_embeddings": arch.max_positions + arch.position_offset, "dtype": "float32"}
+    if modern:
+        config |= {"cls_token_id": vocabulary.cls, "sep_token_id": vocabulary.sep}
+        config["local_rope_theta"] = arch.local_rope_theta or arch.rope_theta
+        config |= {} if arch.window else {"local_attention": 128, "global_attn_every_n_layers": 1}
+    return config

@@ -1,0 +1,82 @@
+"""One table of weight names for each family. Import and export both read it."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from plm_jax.models.architecture import Architecture
+
+_LAYER = "backbone/transformer/layer_{n}/"
+_CLASSIC = {
+    "backbone/embeddings/words": "{root}embeddings.word_embeddings",
+    "backbone/embeddings/positions": "{root}embeddings.position_embeddings",
+    "backbone/embeddings/types": "{root}embeddings.token_type_embeddings",
+    "backbone/embeddings/norm": "{root}embeddings.LayerNorm",
+    _LAYER + "attention/query": "{root}encoder.layer.{n}.attention.self.query",
+    _LAYER + "attention/key": "{root}encoder.layer.{n}.attention.self.key",
+    _LAYER + "attention/value": "{root}encoder.layer.{n}.attention.self.value",
+    _LAYER + "attention/out": "{root}encoder.layer.{n}.attention.output.dense",
+    _LAYER + "attention_norm": "{root}encoder.layer.{n}.attention.output.LayerNorm",
+    _LAYER + "mlp/up": "{root}encoder.layer.{n}.intermediate.dense",
+    _LAYER + "mlp/down": "{root}encoder.layer.{n}.output.dense",
+    _LAYER + "mlp_norm": "{root}encoder.layer.{n}.output.LayerNorm",
+    "pooler": "{root}pooler.dense",
+}
+_BERT = _CLASSIC | {
+    "token_head": "cls.predictions",
+    "token_head/dense": "cls.predictions.transform.dense",
+    "token_head/norm": "cls.predictions.transform.LayerNorm",
+    "next_sentence_head": "cls.seq_relationship",
+}
+_ROBERTA = _CLASSIC | {
+    "token_head": "lm_head",
+    "token_head/dense": "lm_head.dense",
+    "token_head/norm": "lm_head.layer_norm",
+}
+_MODERNBERT = {  # modules of ours that share a name are stacked there, in this order
+    "backbone/embeddings/words": "{root}embeddings.tok_embeddings",
+    "backbone/embeddings/norm": "{root}embeddings.norm",
+    _LAYER + "attention_norm": "{root}layers.{n}.attn_norm",
+    _LAYER + "attention/query": "{root}layers.{n}.attn.Wqkv",
+    _LAYER + "attention/key": "{root}layers.{n}.attn.Wqkv",
+    _LAYER + "attention/value": "{root}layers.{n}.attn.Wqkv",
+    _LAYER + "attention/out": "{root}layers.{n}.attn.Wo",
+    _LAYER + "mlp_norm": "{root}layers.{n}.mlp_norm",
+    _LAYER + "mlp/up": "{root}layers.{n}.mlp.Wi",
+    _LAYER + "mlp/gate": "{root}layers.{n}.mlp.Wi",
+    _LAYER + "mlp/down": "{root}layers.{n}.mlp.Wo",
+    "backbone/transformer/final_norm": "{root}final_norm",
+    "token_head": "decoder",
+    "token_head/dense": "head.dense",
+    "token_head/norm": "head.norm",
+}
+_LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    classes: str  # how transformers' class names begin
+    root: str  # before the encoder's names in a model that has a head
+    modules: dict[str, str]
+
+    def tensors(self, arch: Architecture, ours: list[str], root: str) -> dict[str, list[str]]:
+        """For each of their tensors, the parameters among `ours` that it holds."""
+        tensors: dict[str, list[str]] = {}
+        known = set(ours)
+        for own, theirs in self._names(arch.layers, root):
+            if own in known:
+                tensors.setdefault(theirs, []).append(own)
+        return tensors
+
+    def _names(self, layers: int, root: str) -> Iterator[tuple[str, str]]:
+        for own, theirs in self.modules.items():
+            for layer in range(layers if "{n}" in own else 1):
+                for own_leaf, their_leaf in _LEAVES.items():
+                    yield f"{own.format(n=layer)}/{own_leaf}", f"{theirs.format(n=layer, root=root)}.{their_leaf}"
+
+
+FAMILIES = {
+    "bert": Family("Bert", "bert.", _BERT),
+    "roberta": Family("Roberta", "roberta.", _ROBERTA),
+    "xlm-roberta": Family("XLMRoberta", "roberta.", _ROBERTA),
+    "modernbert": Family("ModernBert", "model.", _MODERNBERT),
+}

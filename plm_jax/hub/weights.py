@@ -1,0 +1,102 @@
+"""Safetensors files to our parameters and back."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors
+from flax.traverse_util import flatten_dict
+
+from plm_jax.console import say
+from plm_jax.errors import UserError
+from plm_jax.hub.download import weight_files
+from plm_jax.hub.names import Family
+from plm_jax.models.architecture import Architecture
+from plm_jax.models.heads import TokenHead
+from plm_jax.models.transformer import Compute, Encoder
+from plm_jax.transfer import WORD_BIAS, WORD_TABLE, Weights, check_shapes, subtrees
+
+_OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_BUFFERS = ("position_ids", "token_type_ids")
+
+
+def import_weights(folder: Path, family: Family, arch: Architecture, origin: str) -> Weights:
+    """The encoder must be whole. A head is taken if any of it is there, and then must be whole too."""
+    theirs = _read(folder, origin)
+    root = family.root if any(name.startswith(family.root) for name in theirs) else ""
+    shapes = _shapes(arch)
+    tensors = family.tensors(arch, list(shapes), root)
+
+    # A tied table or bias is saved under one of its two names, or under both.
+    first_name = {parts[0]: name for name, parts in tensors.items()}
+    for ending, own in ("decoder.weight", WORD_TABLE), ("decoder.bias", WORD_BIAS):
+        for name in [name for name in theirs if name.endswith(ending) and name not in tensors]:
+            theirs.setdefault(first_name[own], theirs.pop(name))
+
+    present = {"backbone"} | subtrees(parts[0] for name, parts in tensors.items() if name in theirs)
+    tensors = {name: parts for name, parts in tensors.items() if subtrees(parts) <= present}
+    needed = {}
+    for name, parts in tensors.items():
+        rows, *others = _turned(parts[0], np.broadcast_to(0, shapes[parts[0]])).shape
+        needed[name] = (rows * len(parts), *others)
+    check_shapes({name: tensor.shape for name, tensor in theirs.items()}, needed, origin)
+
+    left = [name for name in theirs if name not in tensors and not name.endswith(_BUFFERS)]
+    if extra := [name for name in left if name.startswith((f"{root}encoder.", f"{root}layers."))]:
+        raise UserError(f"{origin} has encoder weights that its config.json has no place for, such as {extra[0]}.")
+    if left:
+        say(f"Not loaded from {origin}: {', '.join(left)}.")
+    return {
+        own: _turned(own, part).astype(np.float32, copy=False)
+        for name, parts in tensors.items()
+        for own, part in zip(parts, np.split(theirs[name], len(parts)), strict=True)
+    }
+
+
+def export_weights(weights: Weights, family: Family, arch: Architecture) -> tuple[Weights, str]:
+    """Their tensors, and the class of transformers that holds them all."""
+    held = [own for parts in family.tensors(arch, list(weights), "").values() for own in parts]
+    if left := sorted(subtrees(weights.keys() - set(held))):
+        say(f"transformers' {family.classes} has no place for {', '.join(left)}, so the export leaves that out.")
+    heads = subtrees(held)
+    ending = "ForPreTraining" if "next_sentence_head" in heads else "ForMaskedLM" if "token_head" in heads else "Model"
+    tensors = family.tensors(arch, held, "" if ending == "Model" else family.root)
+    stacked = {name: np.concatenate([_turned(own, weights[own]) for own in parts]) for name, parts in tensors.items()}
+    return {name: np.ascontiguousarray(tensor) for name, tensor in stacked.items()}, family.classes + ending
+
+
+def _turned(own: str, array: np.ndarray) -> np.ndarray:
+    return array.T if own.endswith("/kernel") else array
+
+
+def _read(folder: Path, origin: str) -> Weights:
+    tensors = {}
+    for path in weight_files(folder):
+        if not path.exists():
+            raise UserError(
+                f"{origin} has no {path.name}. Pickled weights (.bin) can run code, so they are not read; "
+                "transformers' save_pretrained converts them."
+            )
+        try:
+            with safetensors.safe_open(path, "numpy") as file:  # JAX has taught NumPy bfloat16
+                for name in file.keys():  # noqa: SIM118
+                    ending = ".".join(name.split(".")[-2:])
+                    tensors[name.removesuffix(ending) + _OLD_ENDINGS.get(ending, ending)] = file.get_tensor(name)
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}). Delete it, and fetch or save it again.") from None
+    return tensors
+
+
+def _shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
+    """Of every parameter that a published model may bring."""
+
+    def initial(key: jax.Array) -> dict:
+        ids = np.ones((1, 1), np.int32)
+        vectors, encoder = Encoder(arch, Compute()).init_with_output(key, ids, ids)
+        head = TokenHead(arch, Compute()).init(key, vectors, encoder["params"]["embeddings"]["words"]["embedding"])
+        return flatten_dict({"backbone": encoder["params"], "token_head": head["params"]}, sep="/")
+
+    shapes = {name: leaf.shape for name, leaf in jax.eval_shape(initial, jax.random.key(0)).items()}
+    for name, features in ("pooler", arch.width), ("next_sentence_head", 2):
+        shapes |= {f"{name}/kernel": (arch.width, features), f"{name}/bias": (features,)}
+    return shapes

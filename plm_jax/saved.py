@@ -1,0 +1,89 @@
+"""A model at rest, wherever it lies: a run's checkpoint, a Hugging Face folder, or the hub."""
+
+import dataclasses
+import functools
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from plm_jax.checkpoint import read_params
+from plm_jax.data.tokenizer import Tokenizer, load_tokenizer
+from plm_jax.errors import UserError
+from plm_jax.folder import Record, RunFolder, find_checkpoint
+from plm_jax.hub.configs import Published, read_config
+from plm_jax.hub.download import download
+from plm_jax.hub.names import FAMILIES
+from plm_jax.hub.weights import import_weights
+from plm_jax.models.architecture import Architecture
+from plm_jax.settings import Config
+from plm_jax.transfer import Weights
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    name: str
+    arch: Architecture
+    tokenizer: Tokenizer
+    config: Config  # how it was trained, as far as that is known
+    published: Published | None  # the config.json that it or its first ancestor came with
+    lineage: dict[str, Any]  # what a run that starts from it records as its parent
+    location: Path  # of its weights
+    run: RunFolder | None = None
+    record: Record | None = None
+
+    @property
+    def step(self) -> int:
+        return int(self.location.name) if self.run else 0
+
+    def weights(self) -> Weights:
+        """All of them, on the host: for a run, also the heads that it inherited and had no use for."""
+        if self.run:
+            return self.run.carried() | read_params(self.location)
+        assert self.published
+        return import_weights(self.location, FAMILIES[self.published["model_type"]], self.arch, self.name)
+
+
+def open_saved(model: str | os.PathLike[str]) -> Saved:
+    name = os.fspath(model)
+    path = Path(name).expanduser()
+    if (path / "config.json").is_file():
+        return _published(name, path, {"model": name})
+    if isinstance(model, str) and _HUB_NAME.fullmatch(name) and not Path(path.parts[0]).exists():
+        folder = download(name, functools.partial(_read_config, name))
+        return _published(name, folder, {"model": name, "revision": folder.name})
+    run, checkpoint = find_checkpoint(path)
+    record, step = run.record(), int(checkpoint.name)
+    lineage = {
+        "run": str(run.path),
+        "step": step,
+        "objective": record.config.objective["name"],
+        "parent": record.parent,
+    }
+    config = record.config.at(step, record.steps)
+    return Saved(name, record.arch, run.tokenizer(), config, record.published, lineage, checkpoint, run, record)
+
+
+def _published(name: str, folder: Path, lineage: dict[str, Any]) -> Saved:
+    published, arch = _read_config(name, folder)
+    tokenizer = load_tokenizer(folder)
+    if tokenizer.vocabulary.size > arch.vocab_size:
+        raise UserError(
+            f"{name} has a tokenizer of {tokenizer.vocabulary.size:,} ids, and a table of only {arch.vocab_size:,}."
+        )
+    config = Config(model=arch.settings(), seq_len=min(512, arch.max_positions))
+    config = config.model_copy(
+        update={"tokenizer": config.tokenizer.model_copy(update={"vocab_size": tokenizer.vocabulary.size})}
+    )
+    return Saved(name, arch, tokenizer, config, published, lineage, folder)
+
+
+def _read_config(name: str, folder: Path) -> tuple[Published, Architecture]:
+    try:
+        published = dict(json.loads((folder / "config.json").read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{folder / 'config.json'} is not a JSON object ({error}). Fetch or save it again.") from None
+    return published, read_config(published, name)

@@ -1,0 +1,52 @@
+"""Fitting saved weights to the parameters that an objective has."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from plm_jax.data.tokenizer import Tokens
+from plm_jax.errors import UserError
+
+Weights = dict[str, np.ndarray]  # flat, keyed by paths such as `pooler/kernel`
+
+WORD_TABLE, WORD_BIAS = "backbone/embeddings/words/embedding", "token_head/bias"
+
+
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    taken: Weights
+    fresh: list[str]  # heads that the objective has and the weights lack
+    unused: Weights  # heads that the weights have and the objective lacks
+
+
+def subtrees(names: Iterable[str]) -> set[str]:
+    return {name.partition("/")[0] for name in names}
+
+
+def fit(weights: Weights, shapes: Any, origin: str) -> Fit:
+    """A subtree is taken whole or not at all, and `backbone` must be taken."""
+    wanted = flatten_dict(shapes, sep="/")
+    fresh = subtrees(wanted) - subtrees(weights) - {"backbone"}
+    needed = {name: leaf.shape for name, leaf in wanted.items() if not subtrees([name]) & fresh}
+    check_shapes({name: array.shape for name, array in weights.items()}, needed, origin)
+    unused = {name: array for name, array in weights.items() if not subtrees([name]) & subtrees(needed)}
+    return Fit({name: weights[name] for name in needed}, sorted(fresh), unused)
+
+
+def check_shapes(found: dict[str, tuple[int, ...]], needed: dict[str, tuple[int, ...]], origin: str) -> None:
+    if unfit := [name for name, shape in needed.items() if found.get(name) != shape]:
+        listed = "; ".join(f"{name} is {found.get(name, 'missing')}, not {needed[name]}" for name in unfit[:5])
+        raise UserError(f"{origin} does not fit its architecture in {len(unfit)} weights: {listed}.")
+
+
+def with_new_words(weights: Weights, first_id: int, pieces: Sequence[Tokens]) -> Weights:
+    """Each new word starts as the mean of its pieces. A table may have spare rows already, which are used first."""
+    grown = {}
+    for name in (WORD_TABLE, WORD_BIAS) if pieces else ():
+        if (table := weights.get(name)) is not None:
+            rows = np.stack([table[ids].mean(axis=0) for ids in pieces])
+            grown[name] = np.concatenate([table[:first_id], rows, table[first_id + len(rows) :]])
+    return weights | grown
