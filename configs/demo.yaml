@@ -5,7 +5,7 @@
 
 extends: fast
 
-steps: 1000
+steps: 2000
 batch_size: 48
 seq_len: 64
 

@@ -1,6 +1,7 @@
 """What is derived from the machine: precision, attention kernel, micro-batch size, and the runtime's own settings."""
 
 import functools
+import importlib.util
 import math
 import re
 from collections.abc import Callable
@@ -33,7 +34,9 @@ def configure_runtime() -> None:
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    heap.keep_freed_memory()
+    # Asking JAX for its backend would start its threads, after which the allocator's settings come too late.
+    if jax.config.jax_platforms == "cpu" or not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
+        heap.keep_freed_memory()
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:

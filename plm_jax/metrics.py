@@ -5,14 +5,14 @@ import itertools
 import json
 from pathlib import Path
 
-from tensorboardX import SummaryWriter
-
 from plm_jax.files import atomically
 
 
 class MetricsLog:
     def __init__(self, folder: Path, start: int) -> None:
         """Forgets what was logged after step `start`, since those steps are about to be run again."""
+        from tensorboardX import SummaryWriter  # slow to import, and `plm prepare` has no use for it
+
         self._path = path = folder / "metrics.jsonl"
         path.touch()
         with atomically(path) as copy, path.open() as old, copy.open("w") as new:

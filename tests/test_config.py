@@ -1,10 +1,11 @@
 import pytest
 
 import plm_jax
-from plm_jax.config import PRESETS, dump_config, load_config, parse_overrides, presets
+from plm_jax.config import PRESETS, dump_config, flatten, load_config, parse_overrides, presets
 from plm_jax.errors import UserError
-from plm_jax.objective import resolve
+from plm_jax.objective import objectives, resolve
 from plm_jax.optim import learning_rate
+from plm_jax.settings import Config
 
 
 def load(name, *overrides):
@@ -100,3 +101,10 @@ def test_a_wrong_file_is_named_with_its_line(content, message, tmp_path):
     (tmp_path / "mine.yaml").write_text(content)
     with pytest.raises(UserError, match=message):
         load(tmp_path / "mine.yaml")
+
+
+def test_the_settings_page_lists_every_key():
+    page = (PRESETS.parent / "docs/settings.md").read_text("utf-8")
+    keys = [key for key, _ in flatten(Config().model_dump())]
+    keys += [f"objective.{name}" for kind in objectives().values() for name in kind.Settings.model_fields]
+    assert [key for key in keys if f"`{key}`" not in page] == []

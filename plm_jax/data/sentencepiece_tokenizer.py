@@ -1,9 +1,11 @@
 """A SentencePiece model."""
 
+import array
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import sentencepiece
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
@@ -14,6 +16,7 @@ from plm_jax.errors import UserError
 
 ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
 Piece = ModelProto.SentencePiece
+_REMEMBERED_WORDS = 2**17
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -52,6 +55,30 @@ class SentencePieceTokenizer(Tokenizer):
         after_space = iter(self._after_space.encode([text[1:] for text, space in pairs if space], return_type="numpy"))
         glued = iter(self._glued.encode([text for text, space in pairs if not space], return_type="numpy"))
         return [next(after_space if space else glued) for space in spaced]
+
+    def encode_sentences(self, documents: Sequence[list[str]]) -> list[Tokens]:
+        """Where no piece spans a space, a word's ids do not depend on its neighbours, and most can be looked up."""
+        if not self.is_plain_bpe or any(b" " in surface[1:] for surface in self.surfaces):
+            return super().encode_sentences(documents)
+        words = (sentence.replace(" ", "\n ").split("\n") for sentence in self._opened(documents))
+        return [np.frombuffer(b"".join(map(self._word_ids, each)), np.int32) for each in words]
+
+    @functools.cached_property
+    def _word_ids(self) -> Callable[[str], bytes]:
+        return functools.lru_cache(_REMEMBERED_WORDS)(lambda word: array.array("i", self._glued.encode(word)).tobytes())
+
+    @functools.cached_property
+    def is_plain_bpe(self) -> bool:
+        """Whether it is of the kind trained here by default: merges, byte fallback, and nothing else."""
+        model = self.model
+        return (
+            model.trainer_spec.model_type == model.trainer_spec.BPE
+            and model.trainer_spec.byte_fallback
+            and not model.trainer_spec.treat_whitespace_as_suffix
+            and not model.normalizer_spec.precompiled_charsmap
+            and not model.normalizer_spec.remove_extra_whitespaces
+            and not any(piece.type in (Piece.USER_DEFINED, Piece.UNUSED) for piece in model.pieces)
+        )
 
     def normalize(self, text: str) -> str:
         return str(self._glued.normalize(text)).replace("▁", " ")

@@ -3,8 +3,7 @@
 import abc
 import dataclasses
 import functools
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -63,8 +62,12 @@ class Tokenizer(abc.ABC):
 
     def encode_sentences(self, documents: Sequence[list[str]]) -> list[Tokens]:
         """The tokens of each sentence, as they would be if its document were encoded whole."""
-        opened = ([self.opening + first, *others] for first, *others in documents)
-        return self.encode(list(itertools.chain.from_iterable(opened)))
+        return self.encode(list(self._opened(documents)))
+
+    def _opened(self, documents: Sequence[list[str]]) -> Iterator[str]:
+        for first, *others in documents:
+            yield self.opening + first
+            yield from others
 
     def encode_between_masks(self, texts: Sequence[str]) -> list[int]:
         """One text, given as its stretches, with a mask token between each and the next."""

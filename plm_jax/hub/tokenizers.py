@@ -1,7 +1,6 @@
 """A tokenizer as the files from which transformers' AutoTokenizer gives the same ids."""
 
 import json
-from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
@@ -15,7 +14,7 @@ def tokenizer_files(tokenizer: Tokenizer, arch: Architecture) -> dict[str, bytes
     files = dict(tokenizer.files)
     config = json.loads(files.get("tokenizer_config.json", "{}"))
     if isinstance(tokenizer, SentencePieceTokenizer):
-        if _converts_exactly(tokenizer.model):
+        if tokenizer.is_plain_bpe:  # the tokenizers library has its own ways with Unigram's ties and with normalization
             files["tokenizer.json"] = _converted(tokenizer).to_str().encode()
         else:
             files["tokenizer.model"] = tokenizer.model.SerializeToString()
@@ -35,18 +34,6 @@ def _spellings(tokenizer: Tokenizer) -> dict[str, str]:
     roles = {"pad": vocabulary.pad, "cls": vocabulary.cls, "sep": vocabulary.sep, "mask": vocabulary.mask}
     roles |= {} if vocabulary.unknown is None else {"unk": vocabulary.unknown}
     return {role: tokenizer.decode([index]).strip() for role, index in roles.items()}
-
-
-def _converts_exactly(model: Any) -> bool:
-    """The tokenizers library breaks Unigram's ties, and applies normalization rules, in ways of its own."""
-    return (
-        model.trainer_spec.model_type == model.trainer_spec.BPE
-        and model.trainer_spec.byte_fallback
-        and not model.trainer_spec.treat_whitespace_as_suffix
-        and not model.normalizer_spec.precompiled_charsmap
-        and not model.normalizer_spec.remove_extra_whitespaces
-        and not any(piece.type in (Piece.USER_DEFINED, Piece.UNUSED) for piece in model.pieces)
-    )
 
 
 def _converted(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
