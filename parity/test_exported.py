@@ -48,7 +48,24 @@ def test_logits(pair):
     "sentence", ["The dog [MASK] in the garden.", "[MASK] owl hoots.", "The cat purrs[MASK]", "猫[MASK]叫"]
 )
 def test_fills(pair, sentence):
+    if pair[0].config.tokenizer.lowercase and "[MASK]叫" in sentence:
+        pytest.xfail("transformers' SentencePiece backend puts a space before whatever follows a mask")
     expected = transformers.pipeline("fill-mask", pair[1])(sentence)
     (found,) = pair[0].fill_mask(sentence)
     assert [fill["id"] for fill in found] == [fill["token"] for fill in expected]
     assert [fill["score"] for fill in found] == pytest.approx([fill["score"] for fill in expected], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("preset", "name"), [("fast", "google-bert/bert-base-uncased"), ("roberta", "FacebookAI/roberta-base")]
+)
+def test_a_new_model_with_a_published_tokenizer(preset, name, text, tmp_path):
+    original = transformers.AutoTokenizer.from_pretrained(name)
+    original.save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "tokenizer/tokenizer_config.json").write_text('{"model_max_length": 512}')  # as on the hub
+    sizes = {"model.layers": 1, "model.width": 8, "seq_len": 16, "batch_size": 4, "steps": 1, "data.held_out": 0}
+    sources = {"data.train": text, "tokenizer.path": tmp_path / "tokenizer"}
+    plm_jax.load(plm_jax.train(preset, **sizes | sources, out=tmp_path / "run")).export(tmp_path / "export")
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+    assert exported(TEXTS)["input_ids"] == original(TEXTS)["input_ids"]
+    assert (exported.mask_token_id, exported.pad_token_id) == (original.mask_token_id, original.pad_token_id)

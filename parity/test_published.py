@@ -74,13 +74,14 @@ def test_fills(model):
 
 
 def test_added_words_reach_the_export(model, text, tmp_path):
-    (tmp_path / "words.txt").write_text("Zyzzyva\ncroaks\n蝾螈\n", "utf-8")
+    (tmp_path / "words.txt").write_text("Zyzzyva\ncroaks\nT细胞\n", "utf-8")
     settings = {"data.train": text, "tokenizer.add_words": tmp_path / "words.txt", "seq_len": 16, "batch_size": 4}
     ours = plm_jax.load(plm_jax.train("continue", init=model, steps=1, out=tmp_path / "run", **settings))
     ours.export(tmp_path / "export")
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
-    size, sample = len(transformers.AutoTokenizer.from_pretrained(model)), "A Zyzzyva croaks, 有蝾螈吗 croakslike."
+    size, sample = len(transformers.AutoTokenizer.from_pretrained(model)), "A Zyzzyva croaks, 有 T细胞吗"
     ids = theirs(sample, add_special_tokens=False)["input_ids"]
     assert [index for index in ids if index >= size] == [size, size + 1, size + 2]
+    assert theirs.convert_ids_to_tokens(ids[ids.index(size + 1) + 1]) == ","
     assert ours.tokenizer.encode([sample])[0].tolist() == ids
     assert largest_difference(ours, load_whole(tmp_path / "export"), inputs(theirs, 64)) < 1e-3

@@ -81,6 +81,7 @@ def _parsed(overrides: list[str] | None) -> dict[str, Any]:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # as JSON requires, in any locale
     try:
         app()
     except UserError as error:

@@ -1,6 +1,7 @@
 """A model as a folder that transformers' Auto classes load."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ def export(model: Saved, target: Path) -> None:
         raise UserError(f"{target} exists and is not empty. Name a new folder.")
     config = write_config(model.arch, model.tokenizer.vocabulary, model.published)
     tensors, kind = export_weights(model.weights(), FAMILIES[config["model_type"]], model.arch)
-    files = tokenizer_files(model.tokenizer, model.arch) | {
+    files = tokenizer_files(model.tokenizer, model.arch, of_family=model.published is not None) | {
         "config.json": json.dumps(config | {"architectures": [kind]}, indent=1).encode(),
         "README.md": _card(model, kind, sum(tensor.size for tensor in tensors.values())).encode(),
     }
@@ -30,6 +31,7 @@ def export(model: Saved, target: Path) -> None:
         safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
         for name, content in files.items():
             (folder / name).write_bytes(content)
+        shutil.copymode(folder / "config.json", folder / WEIGHTS)  # safetensors lets only the owner read
 
 
 def _card(model: Saved, kind: str, parameters: int) -> str:

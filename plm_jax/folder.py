@@ -34,7 +34,8 @@ class Record:
     data: dict[str, Any]
     steps: int
     unigram_loss: float | None
-    finished: list[int] = dataclasses.field(default_factory=list)  # where it had ended before being extended
+    stage: int = 0  # runs before it in a chain of `init`; each stage has batches and masks of its own
+    kept: list[int] = dataclasses.field(default_factory=list)  # checkpoints that no later job may prune
     parent: dict[str, Any] | None = None
     published: dict[str, Any] | None = None  # the config.json of the published model that it descends from
 

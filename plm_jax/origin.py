@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from plm_jax.checkpoint import saved_steps
 from plm_jax.config import Request, flatten
 from plm_jax.console import say
 from plm_jax.data.tokenizer import Tokenizer, Tokens, load_tokenizer
@@ -32,6 +33,10 @@ class Origin:
         size = max(self.model.arch.vocab_size, self.tokenizer.vocabulary.size)
         return dataclasses.replace(self.model.arch, vocab_size=size).with_dropout(config.model)
 
+    def stage(self, config: Config) -> int:
+        record = self.model.record
+        return record.stage + (not self.is_own and not config.branch) if record else 0
+
     def weights(self) -> Weights:
         return with_new_words(self.model.weights(), self.model.tokenizer.vocabulary.size, self.new_words)
 
@@ -49,17 +54,20 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
     model = open_saved(name)
     if config.branch and not model.run:
         raise UserError(f"{name} has no optimizer state to branch from. Use init= for a published model.")
-    if (
-        (path := config.tokenizer.path)
-        and Path(path).exists()
-        and load_tokenizer(Path(path)).digest != model.tokenizer.digest
-    ):
+    path = Path(config.tokenizer.path).expanduser() if config.tokenizer.path else None
+    if path and (path.exists() or not own) and load_tokenizer(path).digest != model.tokenizer.digest:
         raise UserError(f"{model.name} was trained with another tokenizer than {path}. Leave out tokenizer.path.")
     if config.init or config.branch:
         config = _inherit(config, request, model)
     if own and model.record:
         _refuse_other(model, _experiment(_with_objective_defaults(model.record.config)), _experiment(config))
+    elif config.branch and model.record:
+        trunk = _experiment(model.record.config)
+        changes = _differences({key: trunk[key] for key in trunk if key not in ("init", "branch")}, _experiment(config))
+        say(f"Branching from {model.name} " + (f"with these changes:\n{changes}" if changes else "with its settings."))
     model.arch.check_length(config.seq_len)
+    if not model.run:
+        model.weights()  # a fault in them should not wait until the text is tokenized
 
     origin = Origin(model, own is not None, model.tokenizer, [])
     if config.tokenizer.add_words and not own and not config.branch:
@@ -67,27 +75,30 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
     return config, origin, origin.tokenizer
 
 
-def place_in_history(origin: Origin | None, record: Record) -> tuple[int, Record]:
+def place_in_history(origin: Origin | None, record: Record, request: Request) -> tuple[int, Record]:
     """The step to go on from, and the run's record with its past filled in."""
     if origin is None:
         return 0, record
     model, steps = origin.model, record.steps
-    record = dataclasses.replace(record, published=model.published)
+    record = dataclasses.replace(record, published=model.published, stage=origin.stage(record.config))
     if not (origin.is_own and (saved := model.record)):
         if record.config.branch and steps <= model.step:
             raise UserError(f"{model.name} is at step {model.step:,}, so the branch needs more steps than {steps:,}.")
         return model.step if record.config.branch else 0, dataclasses.replace(record, parent=model.lineage)
 
-    # A run may grow longer. A shorter one would be another schedule, and is refused like any other change.
+    # A run grows longer only when asked to. Any other length is refused like any other change.
+    extending = steps > saved.steps and not request.typed.isdisjoint(("steps", "epochs"))
     _refuse_other(
         model,
         dict(flatten({"data": saved.data, "steps": saved.steps})),
-        dict(flatten({"data": record.data, "steps": min(steps, saved.steps)})),
+        dict(flatten({"data": record.data, "steps": saved.steps if extending else steps})),
     )
-    if steps > saved.steps:
+    if extending:
         say(f"Extending the run from {saved.steps:,} to {steps:,} steps. The rate now follows the longer schedule.")
-    finished = [*saved.finished, model.step] if model.step == saved.steps else saved.finished
-    return model.step, dataclasses.replace(record, parent=saved.parent, finished=finished)
+    kept = {*saved.kept, model.step} if model.step == saved.steps else set(saved.kept)
+    if record.config.checkpoint != saved.config.checkpoint:  # what one rule kept, another must not prune
+        kept.update(saved_steps(model.location.parent))
+    return model.step, dataclasses.replace(record, parent=saved.parent, kept=sorted(kept))
 
 
 def _with_objective_defaults(config: Config, request: Request | None = None) -> Config:
@@ -120,7 +131,7 @@ def _inherit(config: Config, request: Request, model: Saved) -> Config:
     own_rates = any(f"model.{key}" in request.origins for key in _DROPOUT)
     rates = {key: getattr(config.model, key) for key in _DROPOUT if own_rates}
     rates |= {} if "model.dropout" in request.origins else {"dropout": theirs.model.dropout}
-    words = {} if config.branch else {"add_words": config.tokenizer.add_words, "path": None}
+    words = {"path": None} | ({} if config.branch else {"add_words": config.tokenizer.add_words})
     sections = {"model": theirs.model.model_copy(update=rates), "tokenizer": theirs.tokenizer.model_copy(update=words)}
     inherited = config.model_copy(update=sections)
     if "seq_len" not in request.typed and model.arch.positions == "learned":
@@ -147,6 +158,6 @@ def _differences(saved: dict[str, Any], asked: dict[str, Any]) -> str:
 def _refuse_other(model: Saved, saved: dict[str, Any], asked: dict[str, Any]) -> None:
     if lines := _differences(saved, asked):
         raise UserError(
-            f"{model.name} holds a different experiment:\n{lines}\nChoose another out=. To build on this run, add "
-            f"branch={model.name} (weights, optimizer and step) or init={model.name} (weights only)."
+            f"{model.name} holds a different experiment:\n{lines}\nChoose another out=. To build on this run, start "
+            f"from either branch={model.name} (weights, optimizer and step) or init={model.name} (weights only)."
         )

@@ -41,6 +41,10 @@ class Experiment:
     streams: list[dict[str, Stream]]  # for each of the config's `all_phases`
 
     @property
+    def data_seed(self) -> int:
+        return (self.config.seed + (self.origin.stage(self.config) if self.origin else 0) * 0x9E3779B9) % 2**32
+
+    @property
     def epochs_per_step(self) -> float:
         firsts = [next(iter(streams.values())) for streams in self.streams]
         shares = [share for share, _ in self.config.all_phases()]
@@ -73,7 +77,7 @@ def lay_out(experiment: Experiment) -> tuple[Trainer, list[Phase]]:
     for (_, own), steps, streams in zip(
         config.all_phases(), config.phase_steps(experiment.steps), experiment.streams, strict=True
     ):
-        batches = Batches(streams, config.seed)
+        batches = Batches(streams, experiment.data_seed)
         split = hardware.choose_split(own, arch, compute, batches.usual_rows())
         phases.append(Phase(own, steps, batches, split, Evaluator(objective, experiment.corpus, own, split, mesh)))
     example = put_batch(phases[0].batches.shuffled(1, phases[0].split), mesh)
@@ -94,7 +98,7 @@ def train(request: Request) -> Path:
         experiment = set_up(request, folder)
         config, corpus, steps = experiment.config, experiment.corpus, experiment.steps
         record = Record(config, experiment.objective.arch, corpus.identity(), steps, corpus.unigram_loss())
-        start, record = place_in_history(experiment.origin, record)
+        start, record = place_in_history(experiment.origin, record, request)
         if start == steps:
             say(f"{folder.path} has finished its {steps:,} steps. Give more steps to extend it.")
             return folder.path
@@ -105,7 +109,7 @@ def train(request: Request) -> Path:
         folder.write(record, corpus, carried)
         with (
             contextlib.closing(MetricsLog(folder.path, folder.last_step())) as log,
-            contextlib.closing(Saver(folder.checkpoints, config.checkpoint, record.finished)) as saver,
+            contextlib.closing(Saver(folder.checkpoints, config.checkpoint, record.kept)) as saver,
         ):
             Loop(config, steps, trainer, saver, log).run(state, start, phases)
         for name, (before, after) in log.before_and_after().items():

@@ -14,7 +14,20 @@ from plm_jax.errors import UserError
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
-Format = Literal["auto", "lines", "blocks", "wrapped", "wiki", "jsonl", "json", "csv", "tsv", "parquet", "docstrings"]
+Format = Literal[
+    "auto",
+    "lines",
+    "blocks",
+    "wrapped",
+    "wrapped-blocks",
+    "wiki",
+    "jsonl",
+    "json",
+    "csv",
+    "tsv",
+    "parquet",
+    "docstrings",
+]
 
 
 class Settings(pydantic.BaseModel):
@@ -146,11 +159,10 @@ class HardwareSettings(Settings):
 
 
 class EarlyPhase(Settings):
-    """The first part of a run, with shorter rows or another batch size."""
+    """The first part of a run, with shorter rows."""
 
     until: Annotated[float, Field(gt=0, lt=1)]
-    seq_len: Annotated[int, Field(ge=4)] | None = None
-    batch_size: PositiveInt | None = None
+    seq_len: Annotated[int, Field(ge=4)]
 
 
 class Config(Settings):
@@ -185,13 +197,7 @@ class Config(Settings):
 
     def all_phases(self) -> list[tuple[float, Self]]:
         """Each phase's share of the run, and the config that holds in it. The last has the top-level settings."""
-        own = [
-            {
-                "seq_len": min(phase.seq_len or self.seq_len, self.seq_len),
-                "batch_size": phase.batch_size or self.batch_size,
-            }
-            for phase in self.phases
-        ]
+        own = [{"seq_len": min(phase.seq_len, self.seq_len)} for phase in self.phases]
         edges = itertools.pairwise([0, *(phase.until for phase in self.phases), 1])
         return [(end - start, self.model_copy(update=o)) for (start, end), o in zip(edges, [*own, {}], strict=True)]
 

@@ -47,7 +47,7 @@ def test_replay_takes_its_share_and_an_epoch_is_a_pass_over_the_domain(adapting)
 
 
 def test_new_words_start_from_their_pieces_and_the_run_resumes(adapting, trained, tmp_path, monkeypatch):
-    (tmp_path / "words.txt").write_text("\ufeffaxolotl\r\n\r\ncat\r\n蝾螈\r\naxolotl\r\n", "utf-8")
+    (tmp_path / "words.txt").write_text("\ufeffaxolotl\r\n\r\ncat\r\nmarke\r\n蝾螈\r\naxolotl\r\n", "utf-8")
     overrides = adapting | {"tokenizer.add_words": tmp_path / "words.txt", "steps": 4, "optimizer.lr": 1e-12}
     old, new = plm_jax.load(trained), plm_jax.load(plm_jax.train("continue", **overrides, out=tmp_path / "run"))
     size = old.tokenizer.vocabulary.size

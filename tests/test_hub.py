@@ -58,6 +58,7 @@ def test_an_export_loads_back_as_the_same_model(trained, exported, text):
     run, folder = plm_jax.load(trained), plm_jax.load(exported, seq_len=32)
     assert folder.evaluate(text) == pytest.approx(run.evaluate(text), abs=1e-3)
     assert folder.fill_mask("[MASK] owl [MASK] in the[MASK]") == run.fill_mask("[MASK] owl [MASK] in the[MASK]")
+    assert len({path.stat().st_mode for path in exported.iterdir()}) == 1
     assert str(trained.parent) not in "".join(path.read_text(errors="ignore") for path in exported.iterdir())
 
 

@@ -48,6 +48,8 @@ FILES = {
     "a.csv": (table(), DOCUMENTS),
     "SEMI.CSV": (table(";", ("ID", " Text")), DOCUMENTS),
     "title.csv": ("My corpus, 2026\n,\n" + table(header=("id", "content")) + ",\n", DOCUMENTS),
+    "one.csv": ('tweet\nplain\n"with, comma"', ["plain", "with, comma"]),
+    "inches.tsv": ('text\tn\n"Open\t1\nplain\t0\nA 15"\t1', ['"Open', "plain", 'A 15"']),
     "quoted.tsv": (table("\t"), DOCUMENTS),
     "bare.tsv": (
         'sentence\tlabel\n"Open quote\t1\nplain\t0\n"Half" quoted\t1',
@@ -95,6 +97,8 @@ def test_wrapped_prose_is_joined_into_paragraphs_and_chapters(paragraph, width, 
     wrapped, paragraph = textwrap.fill(paragraph, width), paragraph.strip()
     (tmp_path / "book.txt").write_text(f"One\n\n{wrapped}\n\n{wrapped}\n\n\n\nTwo\n\n{wrapped}\n", "utf-8")
     assert read(tmp_path) == [f"One\n{paragraph}\n{paragraph}", f"Two\n{paragraph}"]
+    (tmp_path / "book.txt").write_text("\n\n".join([wrapped] * 3), "utf-8")
+    assert read(tmp_path) == [paragraph] * 3
 
 
 def test_titles_of_even_length_are_not_taken_for_wrapped_prose(tmp_path):
@@ -141,6 +145,8 @@ def test_another_encoding_is_named_by_file_and_line_and_then_read(encoding, word
         ("a.csv", b'id,text\n1,fine\n2,"open\n3,more\n', "line 3: "),
         ("a.csv", b"id,text\n1,one, two\n", "line 2: 3 fields under a header of 2"),
         ("a.csv", b"title,abstract\na,b\nreview,d\n", "'title', 'abstract'"),
+        ("a.csv", b"id,comment,kind\n1,,review\n2,bad,article\n", "'id', 'comment', 'kind'"),
+        ("a.txt", b"Short.\n" * 900 + b"\n" + b"Short.\n" * 900, r"line 901: .*data\.format"),
         ("a.csv", b"body,content\na,b\n", "not clear which column"),
         ("a.txt.gz", gzip.compress(b"line\n" * 9999)[:-20], "cannot be read"),
         ("a.parquet", b"PAR1 cut", "not a readable Parquet"),

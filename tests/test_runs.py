@@ -159,6 +159,19 @@ def test_extending_keeps_the_finished_model(train, plain):
     assert saved_steps(run / "checkpoints") == [6, 11, 12]
 
 
+def test_a_forgotten_setting_neither_extends_a_run_nor_prunes_it(train, small, tmp_path):
+    run = train(**{"checkpoint.keep_every": 1})
+    with pytest.raises(UserError, match="steps: 6 there, 10000 now"):
+        plm_jax.train("fast", **{key: value for key, value in small.items() if key != "steps"}, out=run)
+    assert saved_steps(train(steps=8) / "checkpoints") == [1, 2, 3, 4, 5, 6, 8]
+
+
+def test_a_later_stage_does_not_replay_the_first_ones_batches(train):
+    still = {"optimizer.lr": 1e-12}
+    first = train(**still)
+    assert losses(train("second", init=first, **still))[0] != pytest.approx(losses(first)[0], abs=1e-5)
+
+
 def test_a_branch_goes_on_from_a_kept_checkpoint(train):
     trunk = train(**{"checkpoint.keep_every": 2, "checkpoint.keep": 1})
     assert saved_steps(trunk / "checkpoints") == [2, 4, 6]

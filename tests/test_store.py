@@ -141,5 +141,11 @@ def test_the_smallest_corpora(tmp_path):
     with pytest.raises(UserError, match="holds no text"):
         open_corpus(Data(train=write(tmp_path / "empty.txt", [" "])), SMALL)
     assert texts(open_corpus(Data(train=write(tmp_path / "one.txt", ["One line."])), SMALL)) == (["One line."], [])
-    two = ["A much longer line.", "Short."]
-    assert texts(open_corpus(Data(train=write(tmp_path / "two.txt", two)), SMALL)) == (two[:1], two[1:])
+    two = ["A longer line.", "A short one."]  # holding out either would cost too much of the text
+    assert texts(open_corpus(Data(train=write(tmp_path / "two.txt", two)), SMALL)) == (two, [])
+
+
+def test_a_books_held_out_text_is_more_than_its_headings(tmp_path):
+    book = [part for n in range(20) for part in (f"CHAPTER {n}.", " ".join(make_documents(30, seed=n)))]
+    _, held_out = texts(open_corpus(Data(train=write(tmp_path / "book.txt", book)), SMALL))
+    assert sum(len(document) > 1000 for document in held_out) == 2

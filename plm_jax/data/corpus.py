@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from plm_jax.data.batches import Mix
+from plm_jax.data.prepare import Wanted, prepare_stores
 from plm_jax.data.store import MANIFEST, Shard, Store, combined_digest, total
 from plm_jax.data.tokenizer import Tokenizer, load_tokenizer
 from plm_jax.data.workers import in_parallel
@@ -17,6 +18,7 @@ _FORMATS = {
     "lines": "a document per line",
     "blocks": "documents between blank lines",
     "wrapped": "hard-wrapped prose",
+    "wrapped-blocks": "hard-wrapped documents between blank lines",
     "wiki": "WikiExtractor output",
     "jsonl": "JSON Lines",
     "parquet": "Parquet",
@@ -99,7 +101,11 @@ class Corpus:
                 f"  sample      {self._sample(store.train[0])!r}",
             ]
         baseline = self.unigram_loss()
-        held_out = f"{_sizes(self.held_out)}; unigram loss {baseline:.2f}" if baseline else "nothing, so no evaluation"
+        held_out = (
+            f"{_sizes(self.held_out)}; unigram loss {baseline:.2f}"
+            if baseline
+            else "nothing; to evaluate, give data.eval"
+        )
         lines.append(f"Held out      {held_out}")
         if self.general_held_out:
             lines.append(f"General       {_sizes(self.general_held_out)} held out")
@@ -136,12 +142,14 @@ def open_corpus(data: Data, tokenizer: Tokenizer | TokenizerSettings) -> Corpus:
 
     # In this order, a document that is in both data.eval and data.train leaves the training text.
     shares = (evaluation, 1), (train, 0 if evaluation else data.held_out), (general, data.held_out or 0.02)
-    raw = [(s, share, data.held_out_mb / len(group)) for group, share in shares for s in group if id(s) not in stores]
-    if raw:
-        from plm_jax.data.prepare import Wanted, prepare_stores
-
-        tokenizer, made = prepare_stores([Wanted(*wanted) for wanted in raw], tokenizer)
-        stores |= {id(source): store for (source, _, _), store in zip(raw, made, strict=True)}
+    if raw := [
+        Wanted(source, share, data.held_out_mb / len(group), sampled=group is train)
+        for group, share in shares
+        for source in group
+        if id(source) not in stores
+    ]:
+        tokenizer, made = prepare_stores(raw, tokenizer)
+        stores |= {id(wanted.source): store for wanted, store in zip(raw, made, strict=True)}
     assert isinstance(tokenizer, Tokenizer)
 
     def held_out(sources: list[Source]) -> list[Shard]:
@@ -154,7 +162,7 @@ def open_corpus(data: Data, tokenizer: Tokenizer | TokenizerSettings) -> Corpus:
         return [(source, stores[id(source)]) for source in sources]
 
     if general and not held_out(general):
-        raise UserError(f"{general[0].path} has no document to hold out. data.general needs two or more.")
+        raise UserError(f"{general[0].path} has no document to hold out. Give data.general more documents.")
     replayed = for_training(general if data.replay else [])
     return Corpus(
         tokenizer, held_out(evaluation or train), held_out(general), for_training(train), replayed, data.replay

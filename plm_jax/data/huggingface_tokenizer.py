@@ -47,6 +47,7 @@ class HuggingFaceTokenizer(Tokenizer):
             special=tuple(sorted(special.values())),
             pair_separators=max(1, self._backend.num_special_tokens_to_add(is_pair=True) - 2),
         )
+        self._grows_by_pieces = isinstance(pieces, list) and len(pieces) == self.vocabulary.size
         self._backend.post_processor = None  # it would trim the offsets by which sentences are found
 
     @classmethod
@@ -89,24 +90,34 @@ class HuggingFaceTokenizer(Tokenizer):
         """What follows a mask must not be taken for the start of a text, so the library has to see the masks."""
         self._backend.encode_special_tokens = False
         try:
-            return self._backend.encode(self._backend.id_to_token(self.vocabulary.mask).join(texts)).ids
+            return self._backend.encode(self.decode([self.vocabulary.mask]).strip().join(texts)).ids
         finally:
             self._backend.encode_special_tokens = True
 
     def normalize(self, text: str) -> str:
         normalized = self._backend.normalizer.normalize_str(text) if self._backend.normalizer else text
-        return normalized.replace(" ", "") if is_unspaced(text) else normalized  # BERT spaces Chinese out
+        return normalized.replace(" ", "") if any(map(is_unspaced, text)) else normalized  # BERT spaces Chinese out
 
-    def has_piece(self, word: str) -> bool:
-        return self._backend.token_to_id(word) is not None
+    def clashes(self, word: str) -> bool:
+        return self._backend.token_to_id(self._as_piece(word)) is not None
+
+    def _as_piece(self, word: str) -> str:
+        return f"▁{word}" if self._grows_by_pieces and not is_unspaced(word) else word
 
     def with_words(self, words: Sequence[str]) -> Self:
-        grown = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode())
-        spaced = [(word, not is_unspaced(word)) for word in words]
-        grown.add_tokens([tokenizers.AddedToken(word, single_word=space, lstrip=space) for word, space in spaced])
+        spec = json.loads(self.files["tokenizer.json"])
+        if self._grows_by_pieces:  # each is just likelier than its old pieces together, so nothing else changes
+            pieces = spec["model"]["vocab"]
+            for word, ids in zip(words, self.pieces_within_text(words), strict=True):
+                pieces.append([self._as_piece(word), sum(pieces[index][1] for index in ids) + 1e-3])
+        else:
+            grown = tokenizers.Tokenizer.from_str(json.dumps(spec))
+            spaced = [(word, not any(map(is_unspaced, word))) for word in words]
+            grown.add_tokens([tokenizers.AddedToken(word, single_word=space, lstrip=space) for word, space in spaced])
+            spec = json.loads(grown.to_str())
         config = json.loads(self.files["tokenizer_config.json"])
         config.pop("added_tokens_decoder", None)  # transformers would prefer this older list
-        return type(self)(_as_files(json.loads(grown.to_str()), config))
+        return type(self)(_as_files(spec, config))
 
     @functools.cached_property
     def surfaces(self) -> list[bytes]:

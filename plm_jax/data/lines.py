@@ -23,9 +23,10 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
         with xopen(path, "rt", encoding=codec, errors="plm-mark", threads=0) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT), ""), 1):
                 if _UNDECODABLE in line or "\0" in line:
+                    fault = f"is not {encoding} text" if _UNDECODABLE in line else "holds a NUL, which text does not"
                     raise UserError(
-                        f"{path}, line {number}: this is not {encoding} text. Set data.encoding to the file's encoding "
-                        "(such as cp1252, gb18030 or utf-16), or leave the file out of the path if it is not text."
+                        f"{path}, line {number}: this {fault}. Set data.encoding to the file's encoding (such as "
+                        "cp1252, gb18030 or utf-16), mend the line, or leave the file out of the path."
                     )
                 if len(line) == MAX_DOCUMENT:
                     raise too_long(path, number)

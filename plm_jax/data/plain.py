@@ -9,24 +9,31 @@ from typing import Literal
 
 from plm_jax.data.lines import MAX_DOCUMENT, read_lines, too_long
 from plm_jax.data.segment import UNSPACED
+from plm_jax.errors import UserError
 
-Layout = Literal["lines", "blocks", "wrapped", "wiki"]
+Layout = Literal["lines", "blocks", "wrapped", "wrapped-blocks", "wiki"]
 
 _WIKI_START = re.compile(r"<doc(\s[^\n]*)?>$")
 _SENTENCE_END = re.compile(r"[.!?。！？।…][\s\"'”’」』)）]*$")
 _UNSPACED_WRAP = re.compile(f"(?<=[{UNSPACED}])\n(?=[{UNSPACED}])")
 
 
-def detect_layout(head: list[str]) -> Layout:
+def detect_layout(head: list[str], path: Path) -> Layout:
     if head and _WIKI_START.match(head[0]):
         return "wiki"
     if _is_wrapped(head):
-        return "wrapped"
+        has_chapters = ("", "") in itertools.pairwise(head)
+        return "wrapped" if has_chapters else "wrapped-blocks"
     blocks = sum(1 for has_text, _ in itertools.groupby(head, bool) if has_text)
     if blocks <= 1:
         return "lines"
     # A few empty lines among hundreds of long ones are accidents, not separators.
     stray = len(head) / blocks > 50 and statistics.median(map(len, head)) > 300
+    if not stray and len(head) / blocks > 500:
+        raise UserError(
+            f"{path}, line {head.index('') + 1}: this is one of only {blocks - 1} breaks in {len(head):,} lines. Set "
+            "data.format=blocks if blank lines separate documents, or data.format=lines if each line is one."
+        )
     return "lines" if stray else "blocks"
 
 
@@ -47,7 +54,7 @@ def read_plain(path: Path, encoding: str, layout: Layout) -> Iterator[str]:
     if layout == "lines":
         yield from read_lines(path, encoding)
         return
-    finish = unwrap if layout == "wrapped" else str
+    finish = unwrap if layout.startswith("wrapped") else str
     document: list[str] = []
     size = blanks = 0
     for number, line in enumerate(map(str.strip, read_lines(path, encoding)), 1):

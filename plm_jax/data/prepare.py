@@ -31,12 +31,13 @@ class Wanted:
     source: Source
     held_out: float  # a share of 1 holds out everything, whatever the limit
     limit_mb: float
+    sampled: bool  # for training the tokenizer
 
 
 def prepare_stores(wanted: list[Wanted], tokenizer: Tokenizer | TokenizerSettings) -> tuple[Tokenizer, list[Store]]:
     """One store for each source. Of equal documents the first stays. Given settings, it trains the tokenizer too."""
     sources = [(each.source, list_files(each.source)) for each in wanted]
-    held_out = [(each.held_out, each.limit_mb) for each in wanted]
+    held_out = [(each.held_out, each.limit_mb, each.sampled) for each in wanted]
     key = combined_digest([FORMAT, _RULES, held_out, *(_fingerprint(*source) for source in sources)])
     folder = cache_folder() / "text" / key
     scratch = folder / "scratch"
@@ -52,7 +53,7 @@ def prepare_stores(wanted: list[Wanted], tokenizer: Tokenizer | TokenizerSetting
         if isinstance(tokenizer, TokenizerSettings):
             path = folder / f"{combined_digest([tokenizer, *(source.weight for source, _ in sources)])}.model"
             if not path.exists():
-                trainable = [source for source, each in zip(read(), wanted, strict=True) if each.held_out < 1]
+                trainable = [source for source, each in zip(read(), wanted, strict=True) if each.sampled]
                 write_bytes(path, _train_tokenizer(trainable, tokenizer).files["tokenizer.model"])
             tokenizer = load_tokenizer(path)
         targets = [folder / f"{tokenizer.digest}-{index}" for index in range(len(sources))]
@@ -107,8 +108,7 @@ def _read(scratch: Path, sources: list[tuple[Source, list[File]]], wanted: list[
 def _train_tokenizer(staged: Sequence[Staged], settings: TokenizerSettings) -> Tokenizer:
     """Each source's part of the sample follows its weight, and is spread evenly over all of its files."""
     sizes = np.array([sum(part.size for part in source.parts) for source in staged])
-    given = [source.source.weight for source in staged]
-    weights = np.array(given if all(given) else sizes, float)
+    weights = np.array([source.source.weight or size for source, size in zip(staged, sizes, strict=True)])
     shares = np.minimum(1, min(settings.sample_mb * 1e6, sizes.sum()) * weights / weights.sum() / sizes)
     jobs = [
         (part, source.source.language, share)

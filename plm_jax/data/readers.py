@@ -83,7 +83,7 @@ def read_documents(file: File, source: Source) -> tuple[str, Iterator[str]]:
             texts = tables.read_delimited(path, encoding, column, "," if kind == "csv" else "\t")
         case "parquet":
             texts = tables.read_parquet(path, column)
-        case "lines" | "blocks" | "wrapped" | "wiki":
+        case "lines" | "blocks" | "wrapped" | "wrapped-blocks" | "wiki":
             texts = plain.read_plain(path, encoding, kind)
     tidied = ("\n".join(filter(None, map(str.strip, text.splitlines()))) for text in texts)
     return kind, filter(None, tidied)
@@ -107,7 +107,7 @@ def _format_of(file: File, source: Source) -> str:
     top = head(file.path, source.encoding)
     if top and _is_json_object(top[0]) and (suffix != ".json" or len(top) > 1):
         return "jsonl"
-    return "json" if top and suffix == ".json" else plain.detect_layout(top)
+    return "json" if top and suffix == ".json" else plain.detect_layout(top, file.path)
 
 
 def _is_json_object(line: str) -> bool:

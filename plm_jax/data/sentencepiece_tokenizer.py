@@ -1,6 +1,7 @@
 """A SentencePiece model."""
 
 import array
+import bisect
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -83,8 +84,15 @@ class SentencePieceTokenizer(Tokenizer):
     def normalize(self, text: str) -> str:
         return str(self._glued.normalize(text)).replace("▁", " ")
 
-    def has_piece(self, word: str) -> bool:
-        return self._glued.piece_to_id(_spelling(word)) != self.vocabulary.unknown
+    def clashes(self, word: str) -> bool:
+        """An added piece matches before any other, even at the start of a longer one."""
+        spelling, pieces = _spelling(word), self._sorted_pieces
+        place = bisect.bisect_left(pieces, spelling)
+        return place < len(pieces) and pieces[place].startswith(spelling)
+
+    @functools.cached_property
+    def _sorted_pieces(self) -> list[str]:
+        return sorted(piece.piece for piece in self.model.pieces)
 
     def with_words(self, words: Sequence[str]) -> Self:
         model = ModelProto.FromString(self.files["tokenizer.model"])

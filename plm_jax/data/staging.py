@@ -25,6 +25,7 @@ from plm_jax.settings import Source
 PART_BYTES = 4_000_000
 _JOB_BYTES = 2_000_000  # on disk, where text is often compressed
 _BUCKET_DOCUMENTS = 1_000_000  # hashes in memory at once
+_MOST_HELD_OUT = 0.25  # of a source whose documents are all too large
 _SAMPLE_CHARACTERS = 20_000  # a long document is sampled in stretches of this length
 
 
@@ -144,21 +145,25 @@ def hold_out_all(source: Staged, fates: np.ndarray) -> None:
 def hold_out(source: Staged, fates: np.ndarray, budget: float) -> None:
     """Holds out about `budget` bytes of whole documents: those of lowest hash, so file order plays no part.
 
-    A document larger than the budget is taken only if there is no other, and never if it is the only one.
+    Documents larger than the budget are taken only if the others are too few, as when they are a book's headings.
     """
-    fields = np.dtype([("excess", np.int64), ("hash", np.uint64), ("size", np.int64), ("number", np.int64)])
-    chosen, available = np.zeros(0, fields), 0
+    fields = np.dtype([("hash", np.uint64), ("size", np.int64), ("number", np.int64)])
+    fitting, large, available = np.zeros(0, fields), np.zeros(0, fields), 0
     for part in source.parts:
         own = np.empty(part.documents, fields)
         own["hash"], own["size"] = part.column("hash").to_numpy(), part.column("size").to_numpy()
-        own["excess"], own["number"] = np.maximum(own["size"] - budget, 0), part.first + np.arange(part.documents)
+        own["number"] = part.first + np.arange(part.documents)
         own = own[part.fates() == Fate.TRAIN]
-        available += len(own)
-        chosen = np.concatenate([chosen, own])
-        chosen = chosen[np.lexsort([chosen["hash"], chosen["excess"]])]
-        chosen = chosen[np.cumsum(chosen["size"]) - chosen["size"] < budget]
-    chosen = chosen[(chosen["excess"] == 0) | (np.arange(len(chosen)) == 0)]
-    fates[chosen["number"][: max(0, available - 1)]] = Fate.HELD_OUT
+        available += own["size"].sum()
+        fitting = np.concatenate([fitting, own[own["size"] <= budget]])
+        fitting = fitting[np.argsort(fitting["hash"])]
+        fitting = fitting[np.cumsum(fitting["size"]) - fitting["size"] < budget]
+        large = np.concatenate([large, own[own["size"] > budget]])
+        large = large[np.lexsort([large["hash"], large["size"]])[:2]]
+    if fitting["size"].sum() < budget / 2:
+        fitting = np.concatenate([fitting, large[np.cumsum(large["size"]) <= available * _MOST_HELD_OUT]])
+    if fitting["size"].sum() < available:
+        fates[fitting["number"]] = Fate.HELD_OUT
 
 
 def sample_sentences(part: Part, language: str, share: float) -> list[str]:

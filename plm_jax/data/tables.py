@@ -115,8 +115,13 @@ def read_delimited(path: Path, encoding: str, wanted: str | None, usual_delimite
     quoting: Any = csv.QUOTE_MINIMAL
     if delimiter == "\t":  # Spreadsheets quote tab-separated text; most programs do not, and leave quotes unbalanced.
         try:
-            collections.deque(rows(quoting), maxlen=0)
+            records = sum(1 for _ in rows(quoting))
         except UserError:
+            records = None
+        lines = itertools.islice(read_lines(path, encoding), header_line, None)
+        fields = collections.Counter(line.count("\t") + 1 if line.strip() else 0 for line in lines)
+        one_to_a_line = len(header) > 1 and fields.keys() <= {0, len(header)}
+        if records is None or (one_to_a_line and records != fields.total()):
             quoting = csv.QUOTE_NONE
     yield from rows(quoting)
 
@@ -128,13 +133,20 @@ def _numbered(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
 def _find_header(top: list[tuple[int, str]], wanted: str | None, usual: str, path: Path) -> tuple[int, str, list[str]]:
     """The first row that names the text column, under any common delimiter. Narrower rows above it are titles."""
     widest: list[str] = []
+    above = 0, 0  # the last row's line and width
     for number, line in top:
         splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in usual + ",;\t|"}
+        filled = [cell for cell in max(splits.values(), key=len) if cell.strip()]
+        if above[0] == number - 1 and above[1] >= max(2, len(filled)):  # so this is data, whatever words it holds
+            break
         for mark, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
             if _find_column(cells, wanted) is not None:
                 return number, mark, cells
-        cells = [cell for cell in max(splits.values(), key=len) if cell.strip()]
-        if widest and 1 < len(cells) == len(widest):  # two rows of a table, and neither was a header we know
-            break
-        widest = max(widest, cells, key=len)
+        widest, above = max(widest, filled, key=len), (number, len(filled))
+    if (
+        wanted is None
+        and top[0][1].strip().isidentifier()
+        and all(len(cells) == 1 for cells in csv.reader((row for _, row in top), delimiter=usual))
+    ):
+        return top[0][0], usual, [top[0][1].strip()]  # one column, under any name
     raise _no_column(widest, wanted, str(path))

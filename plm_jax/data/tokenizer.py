@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 from jaxtyping import Int
 
+from plm_jax.data.segment import is_unspaced
 from plm_jax.errors import UserError
 from plm_jax.files import write_bytes
 
@@ -74,13 +75,18 @@ class Tokenizer(abc.ABC):
         first, *others = self.encode([self.opening + texts[0] if texts[0] else "", *texts[1:]])
         return [*first.tolist(), *(index for part in others for index in (self.vocabulary.mask, *part.tolist()))]
 
+    def pieces_within_text(self, words: Sequence[str]) -> list[Tokens]:
+        """Each word's tokens when it does not open a text."""
+        stop, *encoded = self.encode([".", *(f".{word}" if is_unspaced(word) else f". {word}" for word in words)])
+        return [ids[len(stop) :] for ids in encoded]
+
     @abc.abstractmethod
     def with_words(self, words: Sequence[str]) -> "Tokenizer":
         """A tokenizer with the same ids, and then one more for each of `words`, in order."""
 
     @abc.abstractmethod
-    def has_piece(self, word: str) -> bool:
-        """Whether adding the word would give it no id of its own."""
+    def clashes(self, word: str) -> bool:
+        """Whether adding the word would take the place of a piece that is there."""
 
     @abc.abstractmethod
     def normalize(self, text: str) -> str: ...

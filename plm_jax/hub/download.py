@@ -11,18 +11,24 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 def download(name: str, check_config: Callable[[Path], object]) -> Path:
     """`check_config` sees the folder as soon as config.json is there, so that nothing large is fetched in vain."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
     from huggingface_hub.utils import logging
 
     logging.set_verbosity_error()
 
     def first_of(*files: str) -> Path | None:
+        unreached = None
         for file in files:
             try:
                 return Path(hf_hub_download(name, file, revision=folder.name))
+            except LocalEntryNotFoundError as error:  # no answer, which is not the same as no such file
+                if try_to_load_from_cache(name, file, revision=folder.name) is None:
+                    unreached = error
             except EntryNotFoundError:
                 continue
+        if unreached:
+            raise unreached
         return None
 
     try:

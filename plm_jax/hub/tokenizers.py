@@ -10,7 +10,8 @@ from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.models.architecture import Architecture
 
 
-def tokenizer_files(tokenizer: Tokenizer, arch: Architecture) -> dict[str, bytes]:
+def tokenizer_files(tokenizer: Tokenizer, arch: Architecture, *, of_family: bool) -> dict[str, bytes]:
+    """`of_family` says that it came with the model, so that transformers takes it for the right kind."""
     files = dict(tokenizer.files)
     config = json.loads(files.get("tokenizer_config.json", "{}"))
     if isinstance(tokenizer, SentencePieceTokenizer):
@@ -18,12 +19,14 @@ def tokenizer_files(tokenizer: Tokenizer, arch: Architecture) -> dict[str, bytes
             files["tokenizer.json"] = _converted(tokenizer).to_str().encode()
         else:
             files["tokenizer.model"] = tokenizer.model.SerializeToString()
-            config = {"tokenizer_class": "SentencePieceBackend", "special_tokens_pattern": "cls_sep"}
-            config |= {"token_type_ids_pattern": "bert_style", "legacy": True}
-    if not config or "tokenizer.json" not in files:
+            config = {"special_tokens_pattern": "cls_sep", "token_type_ids_pattern": "bert_style", "legacy": True}
+            mask = {"content": _spellings(tokenizer)["mask"], "lstrip": True, "rstrip": True, "special": True}
+            config["added_tokens_decoder"] = {str(tokenizer.vocabulary.mask): mask}  # or spaces around it stay
+    if not of_family or not config or "tokenizer.json" not in files:
         # Without a class, transformers would build its model family's own kind of tokenizer, and give wrong ids.
         inputs = ["input_ids", *["token_type_ids"] * (arch.token_types > 1), "attention_mask"]
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs} | config
+        kind = "PreTrainedTokenizerFast" if "tokenizer.json" in files else "SentencePieceBackend"
+        config |= {"tokenizer_class": kind, "model_input_names": inputs, "model_max_length": arch.max_positions}
         config |= {f"{role}_token": spelling for role, spelling in _spellings(tokenizer).items()}
     config.setdefault("model_max_length", arch.max_positions)
     return files | {"tokenizer_config.json": json.dumps(config, indent=1, ensure_ascii=False).encode()}
