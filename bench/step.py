@@ -32,12 +32,13 @@ def tokens_per_second(step, rows, seconds=8):
 
 
 def ours(layers, width, rows, precision):
-    from plm_jax import hardware, heap
+    from plm_jax import heap
 
-    hardware.configure_runtime()
+    heap.keep_freed_memory()
     import jax
     import numpy as np
 
+    from plm_jax import hardware
     from plm_jax.config import load_config
     from plm_jax.data.tokenizer import Vocabulary
     from plm_jax.models.architecture import Architecture

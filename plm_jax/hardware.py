@@ -1,7 +1,6 @@
-"""What is derived from the machine: precision, attention kernel, micro-batch size, and the runtime's own settings."""
+"""What is derived from the machine: precision, attention kernel, micro-batch size, and compiler settings."""
 
 import functools
-import importlib.util
 import math
 import re
 from collections.abc import Callable
@@ -13,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from plm_jax import heap
 from plm_jax.console import say
 from plm_jax.data.batches import Split
 from plm_jax.errors import UserError
@@ -29,14 +27,10 @@ _MEMORY_SHARE = 0.7  # of an accelerator's memory, since the estimate below is r
 
 
 @functools.cache
-def configure_runtime() -> None:
-    """Call before the first use of a device."""
+def cache_compiled_programs() -> None:
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    # Asking JAX for its backend would start its threads, after which the allocator's settings come too late.
-    if jax.config.jax_platforms == "cpu" or not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu"))):
-        heap.keep_freed_memory()
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:

@@ -37,7 +37,7 @@ class Model:
         use = parse(Config, nest(given))
         if fixed := [key for key in given if not key.startswith(_USE_KEYS)]:
             raise UserError(f"{fixed[0]} was fixed by training. Only {', '.join(_USE_KEYS)} can be set here.")
-        hardware.configure_runtime()
+        hardware.cache_compiled_programs()
         self._saved = open_saved(model)
         self.tokenizer = self._saved.tokenizer
         own = {"data", "hardware", "phases", *use.model_fields_set}

@@ -92,7 +92,7 @@ def prepare(request: Request) -> list[Path]:
 def train(request: Request) -> Path:
     if not (request.config.steps or request.config.epochs):
         raise UserError("Say how long to train, with steps= or epochs=.")
-    hardware.configure_runtime()
+    hardware.cache_compiled_programs()
     folder = RunFolder(Path(request.config.out).expanduser())
     with folder.claimed():
         experiment = set_up(request, folder)

@@ -19,9 +19,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _runtime():
-    from plm_jax.hardware import configure_runtime
+    from plm_jax.hardware import cache_compiled_programs
 
-    configure_runtime()
+    cache_compiled_programs()
 
 
 @pytest.fixture(scope="session")
