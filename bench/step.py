@@ -19,7 +19,7 @@ VOCABULARY, LENGTH = 30_522, 128
 CASES = {"mini": {"layers": 4, "width": 256, "rows": 32}, "base": {"layers": 12, "width": 768, "rows": 8}}
 
 
-def tokens_per_second(step, rows, seconds=8):
+def tokens_per_second(step, rows, seconds=20):
     """The median over at least five steps, after three that compile and warm up."""
     for _ in range(3):
         step()
@@ -128,6 +128,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peer", default=sys.executable, help="a Python that has torch and transformers")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], help="both sides; otherwise each one's best")
+    parser.add_argument("--size", choices=list(CASES), help="only this one")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
@@ -137,7 +138,8 @@ def main():
 
     print("| Model | plm-jax, tokens/s | transformers, tokens/s | Ratio | The peer's best settings |")
     print("|---" * 5 + "|")
-    for name, case in CASES.items():
+    for name in [options.size] if options.size else CASES:
+        case = CASES[name]
         own = measure(sys.executable, "ours", **case, precision=options.precision or "auto")
         rate, best = best_peer(options.peer, case, options.precision)
         described = ", ".join(value if key == "precision" else key for key, value in best.items() if value)

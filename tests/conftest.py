@@ -55,5 +55,5 @@ def trained(small, tmp_path_factory):
     """A finished run that tests only read."""
     import plm_jax
 
-    changes = {"steps": 400, "optimizer.lr": 0.005, "log.every": 10, "checkpoint.every": 100}
+    changes = {"steps": 400, "optimizer.lr": 0.002, "model.dropout": 0, "log.every": 10, "checkpoint.every": 100}
     return plm_jax.train("fast", **small | changes, out=tmp_path_factory.mktemp("trained") / "run")
