@@ -22,7 +22,7 @@ import sentencepiece
 from plm_jax.config import load_config
 from plm_jax.data.batches import Batches, Split
 from plm_jax.data.readers import list_files, read_documents
-from plm_jax.run import set_up
+from plm_jax.experiment import set_up
 from plm_jax.settings import Source
 
 PLM = Path(sys.executable).with_name("plm")

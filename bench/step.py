@@ -59,7 +59,7 @@ def ours(layers, width, rows, precision):
     ids, seeds = rng.integers(5, VOCABULARY, (*shape, LENGTH), np.int32), rng.integers(0, 2**32, shape, np.uint32)
     ids[..., 0], ids[..., -1] = 2, 3
     batch = put_batch({"text": {"ids": ids, "segments": np.ones_like(ids), "seeds": seeds, "mask_seeds": seeds}}, mesh)
-    trainer = Trainer(objective, optimizer(config.optimizer, compute.dtype), mesh, batch)
+    trainer = Trainer(objective, optimizer(config.optimizer, compute.dtype, layers), mesh, batch)
     state = trainer.initial_state(0)
 
     def step():

@@ -1,4 +1,4 @@
-"""Pre-train language models in JAX. Each function imports what it needs, so importing the package costs nothing."""
+"""Pre-train and fine-tune language models in JAX. Each function imports what it needs, so importing costs nothing."""
 
 import os
 from pathlib import Path
@@ -19,9 +19,9 @@ def train(config: str | os.PathLike[str], /, **overrides: Any) -> Path:
     from plm_jax.config import load_config
 
     request = load_config(config, overrides)
-    from plm_jax import run
+    from plm_jax import seeds
 
-    return run.train(request)
+    return seeds.train(request)
 
 
 def prepare(config: str | os.PathLike[str], /, **overrides: Any) -> list[Path]:

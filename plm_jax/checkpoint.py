@@ -1,6 +1,8 @@
 """Checkpoints, through Orbax. A step's folder gets its name only once it is complete."""
 
 import contextlib
+import dataclasses
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,6 +23,20 @@ logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure 
 
 def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
+
+
+def saved_score(checkpoint: Path) -> float | None:
+    """It lies inside the checkpoint, so that no kill can part the two."""
+    try:
+        return json.loads((checkpoint / "_CHECKPOINT_METADATA").read_bytes())["custom_metadata"]["score"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def best_step(folder: Path) -> int | None:
+    """Of equals the later, which has learned more."""
+    scores = ((saved_score(folder / str(step)), step) for step in saved_steps(folder))
+    return max(((score, step) for score, step in scores if score is not None), default=(0, None))[1]
 
 
 def saved_shapes(checkpoint: Path) -> Any:
@@ -61,11 +77,24 @@ def _reading(checkpoint: Path) -> Iterator[Any]:
         ) from None
 
 
+@dataclasses.dataclass
+class _BestStep:
+    """One of Orbax's preservation policies."""
+
+    step: int | None
+    score: float | None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        return [checkpoint.step == self.step for checkpoint in checkpoints]
+
+
 class Saver:
     """Saves in the background. A failure surfaces at the next save, or on closing, and fails the run."""
 
     def __init__(self, folder: Path, settings: CheckpointSettings, protected: Sequence[int]) -> None:
-        keep: list[Any] = [policies.LatestN(settings.keep), policies.CustomSteps(protected)]
+        best = best_step(folder)
+        self._best = _BestStep(best, saved_score(folder / str(best)))
+        keep: list[Any] = [policies.LatestN(settings.keep), policies.CustomSteps(protected), self._best]
         if settings.keep_every:
             keep.append(policies.EveryNSteps(settings.keep_every))
         options = ocp.CheckpointManagerOptions(
@@ -74,9 +103,16 @@ class Saver:
         self._folder = folder
         self._manager = ocp.CheckpointManager(folder.absolute(), options=options)
 
-    def save(self, step: int, state: Any) -> None:
+    def is_best(self, score: float | None) -> bool:
+        return score is not None and (self._best.score is None or score >= self._best.score)
+
+    def save(self, step: int, state: Any, score: float | None = None) -> None:
+        """Orbax deletes the former best only once this one is complete."""
+        if self.is_best(score):
+            self._best.step, self._best.score = step, score
+        arguments = ocp.args.Composite(state=ocp.args.PyTreeSave(state))
         with self._reporting():
-            self._manager.save(step, args=ocp.args.Composite(state=ocp.args.PyTreeSave(state)), force=True)
+            self._manager.save(step, args=arguments, force=True, custom_metadata={"score": score})
 
     def close(self) -> None:
         with self._reporting():

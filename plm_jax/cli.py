@@ -8,10 +8,11 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import plm_jax
+from plm_jax import heap
 from plm_jax.errors import TrainingError, UserError
 
 app = typer.Typer(
-    help="Pre-train language models, and use them.",
+    help="Pre-train and fine-tune language models, and use them.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -19,12 +20,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ConfigName = Annotated[
-    str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset: fast, bert, continue, ...")
-]
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset: fast, classify, tag, ...")]
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, a Hugging Face folder or a hub name.")
 ]
+InputName = Annotated[str, typer.Argument(metavar="FILE", help="A table, JSON Lines, or a text on each line.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as model.size=mini.")]
 
 
@@ -46,7 +46,7 @@ def evaluate(
     model: ModelName,
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[FILE] [KEY=VALUE]...", help="Without a file, the run's own held-out text is used."),
+        typer.Argument(metavar="[FILE] [KEY=VALUE]...", help="Without a file, the run's own held-out data is used."),
     ] = None,
 ) -> None:
     """Print the loss and metrics as one JSON object."""
@@ -54,6 +54,49 @@ def evaluate(
     is_file = arguments and ("=" not in arguments[0] or Path(arguments[0]).exists())
     text = arguments.pop(0) if is_file else None
     print(json.dumps(plm_jax.load(model, **_parsed(arguments)).evaluate(text)))
+
+
+@app.command()
+def predict(
+    model: ModelName,
+    file: InputName,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A .jsonl or .csv file to write, in place of standard output.")
+    ] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="CSV for a spreadsheet, in place of JSON Lines.")] = False,
+) -> None:
+    """Print a prediction for each record, in order."""
+    heap.keep_freed_memory()
+    from plm_jax import files, output
+
+    if out:
+        output.check_target(out, (".jsonl", ".json", ".csv"))
+    predictions = plm_jax.load(model, **_parsed(overrides)).predict_each(file)
+    write = output.write_csv if as_csv or (out and out.suffix.lower() == ".csv") else output.write_jsonl
+    if out is None:
+        return write(predictions, sys.stdout)
+    with files.atomically(out) as path, path.open("w", encoding="utf-8", errors="replace", newline="") as stream:
+        write(predictions, stream)
+
+
+@app.command()
+def embed(
+    model: ModelName,
+    file: InputName,
+    out: Annotated[Path, typer.Option(help="The .npy file to write.")],
+    overrides: Overrides = None,
+    pooling: Annotated[str | None, typer.Option(help="mean or cls. By default the model's own, or else mean.")] = None,
+    normalize: Annotated[bool | None, typer.Option(help="Scale to length 1. By default as the model says.")] = None,
+) -> None:
+    """Write a vector for each record, in order."""
+    heap.keep_freed_memory()
+    from plm_jax import files, output
+
+    output.check_target(out, (".npy",))
+    vectors = plm_jax.load(model, **_parsed(overrides)).embed_each(file, pooling=pooling, normalize=normalize)
+    with files.atomically(out) as path:
+        output.write_npy(vectors, path)
 
 
 @app.command()
@@ -81,7 +124,7 @@ def _parsed(overrides: list[str] | None) -> dict[str, Any]:
 
 
 def main() -> None:
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # as JSON requires, in any locale
+    sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]  # as JSON requires, in any locale
     try:
         app()
     except UserError as error:

@@ -11,18 +11,35 @@ from plm_jax.errors import UserError
 from plm_jax.files import atomically
 from plm_jax.hub.configs import write_config
 from plm_jax.hub.download import WEIGHTS
+from plm_jax.hub.heads import write_task
 from plm_jax.hub.names import FAMILIES
 from plm_jax.hub.tokenizers import tokenizer_files
 from plm_jax.hub.weights import export_weights
+from plm_jax.objective import Objective
 from plm_jax.saved import Saved
+from plm_jax.tasks.task import Task
+
+_PIPELINES = {
+    "MaskedLM": "fill-mask",
+    "SequenceClassification": "text-classification",
+    "TokenClassification": "token-classification",
+    "QuestionAnswering": "question-answering",
+}
 
 
-def export(model: Saved, target: Path) -> None:
+def export(model: Saved, objective: Objective, seq_len: int, target: Path) -> None:
     if target.is_file() or any(target.glob("*")):
         raise UserError(f"{target} exists and is not empty. Name a new folder.")
     config = write_config(model.arch, model.tokenizer.vocabulary, model.published)
-    tensors, kind = export_weights(model.weights(), FAMILIES[config["model_type"]], model.arch)
-    files = tokenizer_files(model.tokenizer, model.arch, of_family=model.published is not None) | {
+    weights, ending, tokenizing = model.weights(), "", {}
+    if isinstance(objective, Task):
+        (weights, section), ending = objective.exported(weights), objective.exported_as
+        config |= write_task(section, objective.outputs, seq_len)
+        tokenizing["model_max_length"] = seq_len
+        if objective.needs(objective.settings).words and getattr(model.tokenizer, "is_byte_level", False):
+            tokenizing["add_prefix_space"] = True
+    tensors, kind = export_weights(weights, FAMILIES[config["model_type"]], model.arch, ending)
+    files = tokenizer_files(model.tokenizer, model.arch, tokenizing, of_family=model.published is not None) | {
         "config.json": json.dumps(config | {"architectures": [kind]}, indent=1).encode(),
         "README.md": _card(model, kind, sum(tensor.size for tensor in tensors.values())).encode(),
     }
@@ -37,10 +54,10 @@ def export(model: Saved, target: Path) -> None:
 def _card(model: Saved, kind: str, parameters: int) -> str:
     """It names no path and quotes no text, since the folder is meant to be shared."""
     arch, stages = model.arch, _stages(model.lineage)
-    fills = not kind.endswith("Model")
-    header = ["library_name: transformers", *["pipeline_tag: fill-mask"] * fills]
+    ending = kind.partition("For")[2].replace("PreTraining", "MaskedLM")
+    header = ["library_name: transformers", *([f"pipeline_tag: {_PIPELINES[ending]}"] if ending in _PIPELINES else [])]
     header += [f"base_model: {stage['model']}" for stage in stages if "revision" in stage]
-    auto = "AutoModelForMaskedLM" if fills else "AutoModel"
+    auto = f"AutoModelFor{ending}" if ending else "AutoModel"
     history = "\n".join(f"{number}. {_describe(stage)}" for number, stage in enumerate(stages, 1))
     return (
         "---\n" + "\n".join(header) + "\n---\n\n"

@@ -11,10 +11,11 @@ from typing import Any
 import filelock
 import safetensors.numpy
 
-from plm_jax.checkpoint import saved_steps
+from plm_jax.checkpoint import best_step, saved_steps
 from plm_jax.config import dump_config
 from plm_jax.data.corpus import Corpus
-from plm_jax.data.store import Shard, copy_shards
+from plm_jax.data.dataset import HELD_OUT, Dataset
+from plm_jax.data.store import Shard
 from plm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
 from plm_jax.errors import UserError
 from plm_jax.files import PARTIAL, read_record, write_bytes, write_record
@@ -22,6 +23,7 @@ from plm_jax.models.architecture import Architecture
 from plm_jax.settings import Config, parse
 from plm_jax.transfer import Weights
 
+SEEDS = "seeds.json"  # marks a folder of runs, one for each seed
 _RECORD = "run.json"
 _CARRIED = "carried.safetensors"
 _LOCK = ".lock"
@@ -34,6 +36,7 @@ class Record:
     data: dict[str, Any]
     steps: int
     unigram_loss: float | None
+    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # of a task's training file, by role
     stage: int = 0  # runs before it in a chain of `init`; each stage has batches and masks of its own
     kept: list[int] = dataclasses.field(default_factory=list)  # checkpoints that no later job may prune
     parent: dict[str, Any] | None = None
@@ -50,6 +53,9 @@ class RunFolder:
 
     def last_step(self) -> int:
         return max(saved_steps(self.checkpoints), default=0)
+
+    def best_step(self) -> int | None:
+        return best_step(self.checkpoints)
 
     def record(self) -> Record:
         values = read_record(self.path / _RECORD)
@@ -88,27 +94,28 @@ class RunFolder:
     def _entries(self) -> list[Path]:
         return [path for path in self.path.glob("*") if path.name != _LOCK and not path.name.startswith(PARTIAL)]
 
-    def write(self, record: Record, corpus: Corpus, carried: Weights) -> None:
+    def write(self, record: Record, corpus: Corpus | Dataset, carried: Weights) -> None:
         values = dataclasses.asdict(record) | {"config": record.config.model_dump(mode="json")}
         write_record(self.path / _RECORD, values)
         write_bytes(self.path / "config.yaml", dump_config(record.config).encode())
         if self.last_step():
             return
-        for stale in *FILE_NAMES, _CARRIED:  # of an earlier start that saved nothing
+        for stale in *FILE_NAMES, _CARRIED, HELD_OUT:  # of an earlier start that saved nothing
             (self.path / stale).unlink(missing_ok=True)
+        for stale in "held_out", "general":
+            shutil.rmtree(self.path / stale, ignore_errors=True)
         corpus.tokenizer.save(self.path)
-        for name, shards in ("held_out", corpus.held_out), ("general", corpus.general_held_out):
-            shutil.rmtree(self.path / name, ignore_errors=True)
-            if shards:
-                copy_shards(shards, self.path / name)
+        corpus.save_held_out(self.path)
         if carried:
             contiguous = {name: array.copy(order="C") for name, array in carried.items()}
             write_bytes(self.path / _CARRIED, safetensors.numpy.save(contiguous))
 
 
-def find_checkpoint(model: str | os.PathLike[str]) -> tuple[RunFolder, Path]:
-    """Takes a run folder, for its last checkpoint, or one checkpoint in it."""
+def find_checkpoint(model: str | os.PathLike[str], *, last: bool = False) -> tuple[RunFolder, Path]:
+    """Takes one checkpoint; or a run folder, for its best checkpoint if it has one and otherwise its last."""
     path = Path(model).expanduser()
+    if (path / SEEDS).is_file():
+        path /= Path(read_record(path / SEEDS)["best"]).name
     is_checkpoint = path.name.isdigit() and (path.absolute().parent.parent / _RECORD).is_file()
     is_checkpoint &= path.absolute().parent.name == "checkpoints"
     run = RunFolder(path.absolute().parent.parent if is_checkpoint else path)
@@ -123,4 +130,4 @@ def find_checkpoint(model: str | os.PathLike[str]) -> tuple[RunFolder, Path]:
         )
     if is_checkpoint and int(path.name) not in steps:
         raise UserError(f"{path} does not exist. The run has checkpoints for steps {', '.join(map(str, steps))}.")
-    return run, path if is_checkpoint else run.checkpoints / str(steps[-1])
+    return run, path if is_checkpoint else run.checkpoints / str((not last and run.best_step()) or steps[-1])

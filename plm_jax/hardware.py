@@ -22,6 +22,7 @@ from plm_jax.models.transformer import Compute
 from plm_jax.settings import Config
 
 _CPU_TOKENS = 4096  # in a micro-batch; more gains no speed on a CPU
+_INFERENCE_TOKENS = {"cpu": 1024, "gpu": 32_768}
 _CPU_BYTES = 3e9
 _MEMORY_SHARE = 0.7  # of an accelerator's memory, since the estimate below is rough
 
@@ -90,12 +91,20 @@ def kernel_fault(kernel: Kernel, arch: Architecture, seq_len: int) -> str:
     return "" if agrees else "its results differ from the reference's"
 
 
-def choose_split(config: Config, arch: Architecture, compute: Compute, rows: int) -> Split:
+def choose_split(config: Config, arch: Architecture, compute: Compute, rows: int, row_tokens: int = 0) -> Split:
     """Divides the `rows` that a step usually has into even micro-batches."""
-    limit = config.hardware.micro_batch or _rows_that_fit(arch, compute, config.seq_len, config.hardware.fsdp)
+    length = row_tokens or config.seq_len
+    limit = config.hardware.micro_batch or _rows_that_fit(arch, compute, length, config.hardware.fsdp)
     devices = jax.device_count()
     per_device = math.ceil(rows / devices / math.ceil(rows / devices / limit))
     return Split(Fraction(per_device * devices, config.batch_size), devices, jax.process_index(), jax.process_count())
+
+
+def inference_rows(config: Config, row_tokens: int, rows: int) -> int:
+    """For a call without gradients, over all devices. Where few `rows` are waiting, the next power of two."""
+    tokens = _INFERENCE_TOKENS.get(jax.default_backend(), _INFERENCE_TOKENS["gpu"])
+    limit, devices = config.hardware.micro_batch or max(1, tokens // row_tokens), jax.device_count()
+    return devices * min(limit, 1 << (math.ceil(rows / devices) - 1).bit_length())
 
 
 def _rows_that_fit(arch: Architecture, compute: Compute, seq_len: int, fsdp: int) -> int:

@@ -18,7 +18,7 @@ from plm_jax.checkpoint import Saver
 from plm_jax.console import progress, say
 from plm_jax.data.batches import Batches, Split, prefetched
 from plm_jax.errors import TrainingError
-from plm_jax.metrics import MetricsLog
+from plm_jax.metrics import EVAL, MetricsLog, listed
 from plm_jax.objective import Batch, summarize
 from plm_jax.optim import learning_rate
 from plm_jax.settings import Config
@@ -48,8 +48,6 @@ class Loop:
     def run(self, state: State, start: int, phases: Sequence[Phase]) -> None:
         """Trains from step `start` + 1 to the end. After Ctrl-C or SIGTERM it saves and raises KeyboardInterrupt."""
         config, steps = self.config, range(start + 1, self.steps + 1)
-        if config.init and not start:  # at the last phase's length, like the figures that it will be compared with
-            self.log.write(0, self._held_out_figures(0, phases[-1], state))
 
         def fetch(step: int) -> tuple[Phase, Batch]:
             phase = next(phase for phase in phases if step in phase.steps)
@@ -66,22 +64,24 @@ class Loop:
                 stopping, last = stop.is_set(), step == self.steps
                 evaluating = last or step % config.eval.every == 0
                 saving = last or stopping or _falls_on(step, config.checkpoint.every, config.checkpoint.keep_every)
+                score = None
                 # A step's figures are read once the next step is under way, so that the device never waits.
                 while len(unread) > (0 if evaluating or saving else 1):
                     read, outcome = unread.pop(0)
                     figures = self._figures(read, outcome, meter)
                     advance(read, f"step {read:,}  loss {figures['loss']:.3f}  {meter.rate:,.0f} tokens/s")
                     if read == step and evaluating:
-                        figures |= self._held_out_figures(step, phase, state)
+                        figures |= (held_out := self.held_out_figures(step, phase, state))
+                        score = self.trainer.objective.rank({name[len(EVAL) :]: held_out[name] for name in held_out})
                         meter.restart()
                     if read == 1 or read % config.log.every == 0 or (read == step and evaluating):
                         self.log.write(read, figures)
                 heap.release_gaps()
 
-                if saving:
+                if saving or self.saver.is_best(score):
                     if not _all_finite(state):
                         raise self._diverged(step, "the weights are")
-                    self.saver.save(step, state)
+                    self.saver.save(step, state, score)
                 if stopping and not last:
                     say(f"Saving step {step:,} and stopping. The same command resumes.")
                     raise KeyboardInterrupt
@@ -97,13 +97,13 @@ class Loop:
             raise self._diverged(step, "the loss or its gradient is")
         return figures | {"lr": self._rate(step), "tokens_per_second": round(meter.rate, 1)}
 
-    def _held_out_figures(self, step: int, phase: Phase, state: State) -> dict[str, float]:
+    def held_out_figures(self, step: int, phase: Phase, state: State) -> dict[str, float]:
         figures = phase.evaluate(state["params"])
         if not math.isfinite(figures.get("loss", 0)):
             raise self._diverged(step, "the held-out loss is")
         if figures:
-            say(f"Step {step:,}, held out: " + ", ".join(f"{name} {value:.3f}" for name, value in figures.items()))
-        return {f"eval/{name}": value for name, value in figures.items()}
+            say(f"Step {step:,}, held out: {listed(figures)}")
+        return {EVAL + name: value for name, value in figures.items()}
 
     def _diverged(self, step: int, what: str) -> TrainingError:
         return TrainingError(

@@ -7,13 +7,26 @@ from pathlib import Path
 
 from plm_jax.files import atomically
 
+EVAL = "eval/"
+_FILE = "metrics.jsonl"
+
+
+def held_out_figures(folder: Path, step: int) -> dict[str, float]:
+    with (folder / _FILE).open() as file:
+        row: dict[str, float] = next((row for row in map(json.loads, file) if row["step"] == step), {})
+    return {name.removeprefix(EVAL): value for name, value in row.items() if name.startswith(EVAL)}
+
+
+def listed(figures: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.3f}" for name, value in figures.items())
+
 
 class MetricsLog:
     def __init__(self, folder: Path, start: int) -> None:
         """Forgets what was logged after step `start`, since those steps are about to be run again."""
         from tensorboardX import SummaryWriter  # slow to import, and `plm prepare` has no use for it
 
-        self._path = path = folder / "metrics.jsonl"
+        self._path = path = folder / _FILE
         path.touch()
         with atomically(path) as copy, path.open() as old, copy.open("w") as new:
             new.writelines(line for line in old if line.endswith("\n") and start and json.loads(line)["step"] <= start)

@@ -1,5 +1,6 @@
 """What a method is to the engine: a host half that makes examples and a device half that returns named terms."""
 
+import functools
 import importlib
 import importlib.metadata
 from collections.abc import Callable, Mapping
@@ -11,12 +12,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from plm_jax.data.batches import Stream
-from plm_jax.data.corpus import Corpus
 from plm_jax.data.tokenizer import Vocabulary
 from plm_jax.errors import UserError
 from plm_jax.models.architecture import Architecture
 from plm_jax.models.transformer import Compute
 from plm_jax.settings import Settings, parse
+from plm_jax.transfer import Weights
 
 Batch = Mapping[str, Mapping[str, Array]]  # stream, then field; the leading axis of each array is its rows
 
@@ -59,9 +60,19 @@ class Objective(nn.Module):
         return self.settings if train else self.Settings()
 
     @nn.nowrap
-    def streams(self, corpus: Corpus, seq_len: int, batch_size: int, *, train: bool) -> dict[str, Stream]:
-        """The kinds of example in a batch, from the training text or else the held-out text."""
+    def streams(self, corpus: Any, seq_len: int, batch_size: int, *, train: bool) -> dict[str, Stream]:
+        """The kinds of example in a batch, from a `Corpus`: its training text or else its held-out text."""
         raise NotImplementedError
+
+    @nn.nowrap
+    def inherit(self, weights: Weights, earlier: Mapping[str, Any], name: str) -> Weights:
+        """What it takes from a starting model, whose `objective` section is `earlier`. `name` is its own."""
+        return {key: array for key, array in weights.items() if not key.startswith(("classifier/", "transform/"))}
+
+    @nn.nowrap
+    def rank(self, figures: Mapping[str, float]) -> float | None:
+        """How good a checkpoint with these held-out figures is. With None, the last one counts."""
+        return None
 
     def __call__(self, batch: Batch, *, train: bool, progress: Array) -> Terms:
         """`progress` runs from 0 to 1 over the run. All randomness comes from the seeds in the batch."""
@@ -80,11 +91,17 @@ def register(name: str) -> Callable[[ObjectiveClass], ObjectiveClass]:
     return decorate
 
 
-def objectives() -> dict[str, type[Objective]]:
-    """Ours, those of installed packages, and those that the running program registered. A config imports nothing."""
-    importlib.import_module("plm_jax.objectives")
+@functools.cache
+def _import_installed() -> None:
+    for package in "plm_jax.objectives", "plm_jax.tasks":
+        importlib.import_module(package)
     for entry in importlib.metadata.entry_points(group="plm_jax.objectives"):
         entry.load()
+
+
+def objectives() -> dict[str, type[Objective]]:
+    """Ours, those of installed packages, and those that the running program registered. A config imports nothing."""
+    _import_installed()
     return dict(_registry)
 
 

@@ -1,6 +1,7 @@
 """Optimizers and the learning-rate schedule."""
 
 import math
+import re
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
     return settings.lr * min(step / warmup, 1, (steps + 1 - step) / (steps + 1 - plateau_end))
 
 
-def optimizer(settings: OptimizerSettings, dtype: str) -> optax.GradientTransformation:
+def optimizer(settings: OptimizerSettings, dtype: str, layers: int) -> optax.GradientTransformation:
     """Gives the direction to descend in. The step multiplies it by the rate, so a new rate compiles nothing."""
     direction = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
     if settings.name == "muon":
@@ -35,7 +36,19 @@ def optimizer(settings: OptimizerSettings, dtype: str) -> optax.GradientTransfor
         optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity(),
         direction,
         optax.add_decayed_weights(settings.weight_decay, mask=_decayed),
+        *([_layer_decay(settings.layer_decay, layers)] if settings.layer_decay < 1 else []),
     )
+
+
+def _layer_decay(factor: float, layers: int) -> optax.GradientTransformation:
+    """Heads take the full rate, the top layer `factor` of it, and so on down to the embeddings."""
+
+    def scaled(path: Any, update: Array) -> Array:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        layer = re.match(r"backbone/transformer/layer_(\d+)", name)
+        return update * factor ** (layers - int(layer[1]) if layer else (layers + 1) * name.startswith("backbone/emb"))
+
+    return optax.stateless(lambda updates, _: jax.tree.map_with_path(scaled, updates))
 
 
 def orthogonalize(update: Float[Array, "in out"], dtype: str) -> Float[Array, "in out"]:

@@ -15,11 +15,12 @@ from plm_jax.models.architecture import Architecture
 from plm_jax.objective import resolve
 from plm_jax.saved import Saved, open_saved
 from plm_jax.settings import Config, TokenizerSettings
+from plm_jax.tasks.task import Task
 from plm_jax.transfer import Weights, with_new_words
 
 _DROPOUT = ("dropout", "attention_dropout")  # a run may set these; the rest of `model` comes with the weights
 # These say where, how long and how fast, not what. Text and tokenizer are compared by content instead of by path.
-_FREE = ("out", "steps", "epochs", "hardware.", "checkpoint.", "eval.", "log.", "data.", "tokenizer.path")
+_FREE = ("out", "steps", "epochs", "hardware.", "checkpoint.", "eval.", "probe.", "log.", "data.", "tokenizer.path")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +45,17 @@ class Origin:
 def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin | None, Tokenizer | None]:
     """Fills in what the objective and earlier weights decide, and refuses all that can be refused without the text."""
     config = _with_objective_defaults(request.config, request)
+    is_task = issubclass(resolve(config.objective)[0], Task)
+    if folder and not (is_task or config.steps or config.epochs):
+        raise UserError("Say how long to train, with steps= or epochs=.")
     if not config.data.train:
-        raise UserError("Say which text to train on: data.train=FILE, FOLDER, 'GLOB' or tfds:NAME.")
+        raise UserError("Say what to train on: data.train=FILE, FOLDER, 'GLOB' or tfds:NAME.")
     own = folder.path if folder and folder.last_step() else None
     if (name := own or config.init or config.branch) is None:
         Architecture.of(config.model, config.tokenizer.vocab_size, config.seq_len).check_length(config.seq_len)
         return config, None, _given_tokenizer(config.tokenizer, request.typed)
 
-    model = open_saved(name)
+    model = open_saved(name, last=bool(own or config.branch))
     if config.branch and not model.run:
         raise UserError(f"{name} has no optimizer state to branch from. Use init= for a published model.")
     path = Path(config.tokenizer.path).expanduser() if config.tokenizer.path else None
@@ -59,14 +63,14 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
         raise UserError(f"{model.name} was trained with another tokenizer than {path}. Leave out tokenizer.path.")
     if config.init or config.branch:
         config = _inherit(config, request, model)
-    if own and model.record:
-        _refuse_other(model, _experiment(_with_objective_defaults(model.record.config)), _experiment(config))
-    elif config.branch and model.record:
+    if own and not is_task:  # a task's settings are complete only once its files are read
+        _refuse_other_settings(model, config)
+    elif config.branch and model.record and not own:
         trunk = _experiment(model.record.config)
         changes = _differences({key: trunk[key] for key in trunk if key not in ("init", "branch")}, _experiment(config))
         say(f"Branching from {model.name} " + (f"with these changes:\n{changes}" if changes else "with its settings."))
     model.arch.check_length(config.seq_len)
-    if not model.run:
+    if not model.run and not is_task:
         model.weights()  # a fault in them should not wait until the text is tokenized
 
     origin = Origin(model, own is not None, model.tokenizer, [])
@@ -86,6 +90,7 @@ def place_in_history(origin: Origin | None, record: Record, request: Request) ->
             raise UserError(f"{model.name} is at step {model.step:,}, so the branch needs more steps than {steps:,}.")
         return model.step if record.config.branch else 0, dataclasses.replace(record, parent=model.lineage)
 
+    _refuse_other_settings(model, record.config)
     # A run grows longer only when asked to. Any other length is refused like any other change.
     extending = steps > saved.steps and not request.typed.isdisjoint(("steps", "epochs"))
     _refuse_other(
@@ -153,6 +158,11 @@ def _experiment(config: Config) -> dict[str, Any]:
 def _differences(saved: dict[str, Any], asked: dict[str, Any]) -> str:
     changed = {key: old for key, old in saved.items() if old != asked.get(key)}
     return "\n".join(f"  {key}: {old} there, {asked.get(key)} now" for key, old in changed.items())
+
+
+def _refuse_other_settings(model: Saved, config: Config) -> None:
+    assert model.record
+    _refuse_other(model, _experiment(_with_objective_defaults(model.record.config)), _experiment(config))
 
 
 def _refuse_other(model: Saved, saved: dict[str, Any], asked: dict[str, Any]) -> None:

@@ -1,10 +1,10 @@
 """A trained model, ready to use."""
 
 import contextlib
+import dataclasses
 import functools
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +15,34 @@ from flax.traverse_util import unflatten_dict
 
 from plm_jax import hardware
 from plm_jax.config import flatten, nest
+from plm_jax.data.columns import Needs
 from plm_jax.data.corpus import Corpus, open_corpus
-from plm_jax.data.tokenizer import SPELLINGS
+from plm_jax.data.dataset import HELD_OUT
+from plm_jax.data.records import Record, in_memory, open_tables
 from plm_jax.errors import UserError
 from plm_jax.evaluate import Evaluator
 from plm_jax.export import export
+from plm_jax.fill import fill_masks
+from plm_jax.hub.heads import read_pooling
+from plm_jax.inference import Inference, TaskEvaluator
 from plm_jax.models.transformer import Compute
 from plm_jax.objective import Objective, resolve
 from plm_jax.saved import open_saved
-from plm_jax.settings import Config, Data, Reading, parse
+from plm_jax.settings import Config, Data, Reading, Source, parse
 from plm_jax.sharding import make_mesh, shardings, with_placement
+from plm_jax.tasks.embed import Embed, EmbedSettings
+from plm_jax.tasks.setup import read_labelled, records_of
+from plm_jax.tasks.task import Prediction, Task
 
-# The space before a mask goes with it, since a piece holds its own leading space.
-_MASK = re.compile(" ?(?:" + "|".join(map(re.escape, SPELLINGS["mask"])) + ")", re.IGNORECASE)
-_USE_KEYS = ("seq_len", "objective.name", "hardware.", *(f"data.{name}" for name in Reading.model_fields))
+_USE_KEYS = ("seq_len", "hardware.", *(f"data.{name}" for name in Reading.model_fields))
+_USE_KEYS += tuple(f"objective.{name}" for name in ("name", "labels", "unanswerable", "longest_answer", "overlap"))
+
+FileName = str | os.PathLike[str]
+Input = FileName | Iterable[Any]  # a file; or texts, pairs of texts, lists of words, mappings, or a data frame
 
 
 class Model:
-    def __init__(self, model: str | os.PathLike[str], overrides: Mapping[str, Any]) -> None:
+    def __init__(self, model: FileName, overrides: Mapping[str, Any]) -> None:
         given = dict(flatten(overrides))
         use = parse(Config, nest(given))
         if fixed := [key for key in given if not key.startswith(_USE_KEYS)]:
@@ -40,10 +50,13 @@ class Model:
         hardware.cache_compiled_programs()
         self._saved = open_saved(model)
         self.tokenizer = self._saved.tokenizer
-        own = {"data", "hardware", "phases", *use.model_fields_set}
-        self.config = self._saved.config.model_copy(update={name: getattr(use, name) for name in own})
+        own = {name: getattr(use, name) for name in {"data", "hardware", "phases", *use.model_fields_set}}
+        if "objective" in own:
+            own["objective"] = _changed(self._saved.config.objective, use.objective, self._saved.name)
+        self.config = self._saved.config.model_copy(update=own)
         self._saved.arch.check_length(self.config.seq_len)
-        self._mesh = make_mesh(use.hardware.fsdp)
+        self._mesh, self._chose_length = make_mesh(use.hardware.fsdp), "seq_len" in given
+        self._inferences: dict[Any, Inference] = {}  # each holds compiled programs
 
     @functools.cached_property
     def params(self) -> Any:
@@ -55,24 +68,105 @@ class Model:
         kind, settings = resolve(self.config.objective)
         return kind(settings, self._saved.arch, self.tokenizer.vocabulary, compute or Compute())
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
+    def export(self, folder: FileName) -> None:
         """Writes a folder that transformers' Auto classes load."""
-        export(self._saved, Path(folder).expanduser())
+        export(self._saved, self.objective(), self.config.seq_len, Path(folder).expanduser())
 
-    def evaluate(self, text: str | os.PathLike[str] | None = None) -> dict[str, float]:
-        """The loss and metrics on the run's own held-out text, or on a file, folder, glob or `tfds:name`."""
+    def fill_mask(self, text: str, top: int = 5) -> list[list[dict[str, Any]]]:
+        """For each [MASK] in the text, the likeliest tokens as `token`, `id` and `score` (its probability)."""
+        if not hasattr(objective := self.objective(), "token_logits"):
+            raise UserError(f"{self._saved.name} was not trained to fill masks.")
+        with self._needing_heads():
+            return fill_masks(objective, self.params, self.tokenizer, text, top)
+
+    def evaluate(self, text: Input | None = None) -> dict[str, float]:
+        """The loss and metrics on a file, folder, glob or `tfds:name`, or else on what the run held out."""
+        with self._needing_heads():
+            if isinstance(objective := self.objective(), Task):
+                return self._evaluate_task(objective, text)
+            return self._evaluate_text(text)
+
+    def predict(self, records: Input) -> list[Prediction]:
+        """A prediction for each record, in order."""
+        return list(self.predict_each(records))
+
+    def predict_each(self, records: Input) -> Iterator[Prediction]:
+        """The same, as they are made. A file is checked to its end first, and is never whole in memory."""
+        if not isinstance(task := self.objective(), Task):
+            name = self._saved.name
+            raise UserError(f"{name} has learned no task. Fine-tune it first: plm train classify init={name} ...")
+        inference = self._inference(task, self.config)
+        return (_shown(*each) for each in self._results(inference, records, self._needs(task, labelled=False)))
+
+    def embed(self, records: Input, *, pooling: str | None = None, normalize: bool | None = None) -> np.ndarray:
+        """A float32 vector for each record: as a sentence-transformers model says, and otherwise its tokens' mean."""
+        vectors = list(self.embed_each(records, pooling=pooling, normalize=normalize))
+        return np.array(vectors, np.float32).reshape(len(vectors), self._saved.arch.width)
+
+    def embed_each(self, records: Input, *, pooling: str | None = None, normalize: bool | None = None) -> Iterator[Any]:
+        saved, config = self._saved, self.config
+        theirs, length = ({}, None) if pooling else read_pooling(saved.location, saved.name)
+        if length and not self._chose_length:
+            config = config.model_copy(update={"seq_len": min(length, saved.arch.max_positions)})
+        chosen = {key: value for key, value in (("pooling", pooling), ("normalize", normalize)) if value is not None}
+        task = Embed(parse(EmbedSettings, theirs | chosen), saved.arch, self.tokenizer.vocabulary, Compute())
+        needs = self._needs(task, labelled=False)
+        if self.config.objective["name"] != "classify" or "text_pair" in needs.remembered:
+            needs = dataclasses.replace(needs, remembered={})
+        return (result["vector"] for _, result in self._results(self._inference(task, config), records, needs))
+
+    def _inference(self, task: Task, config: Config) -> Inference:
+        if task.settings not in self._inferences:
+            self._inferences[task.settings] = Inference(task, self.tokenizer, config, self._mesh)
+        return self._inferences[task.settings]
+
+    def _needs(self, task: Task, *, labelled: bool) -> Needs:
+        remembered = self._saved.record.columns if self._saved.record else {}
+        return dataclasses.replace(task.needs(task.settings), labelled=labelled, remembered=remembered)
+
+    def _source(self, file: FileName) -> Source:
+        if isinstance(file, str) and not Path(file[:200]).parent.name and " " in file and not Path(file[:200]).exists():
+            raise UserError(f"{file[:60]!r}: no such file. From Python, give texts as a list.")
+        return parse(Data, self.config.data.model_dump() | {"eval": os.fspath(file)}, "data.").sources("eval")[0]
+
+    def _results(self, inference: Inference, given: Input, needs: Needs) -> Iterator[tuple[Record, Prediction]]:
+        def records() -> Iterator[Record]:
+            if isinstance(given, str | os.PathLike):
+                found = (record for table in open_tables(self._source(given), needs) for record in table.records)
+                return (inference.task.parse(record, labelled=False) for record in found)
+            return (inference.task.parse(each, labelled=False) for each in in_memory(given, self.config.data, needs))
+
+        def results(total: int) -> Iterator[tuple[Record, Prediction]]:
+            with self._needing_heads():
+                yield from inference.predict(self.params, records(), total)
+
+        return results(sum(1 for _ in records()) if isinstance(given, str | os.PathLike | list) else 0)
+
+    def _evaluate_task(self, task: Task, given: Input | None) -> dict[str, float]:
+        needs, run = self._needs(task, labelled=True), self._saved.run
+        if given is None:
+            if not run or not (run.path / HELD_OUT).exists():
+                raise UserError(f"{self._saved.name} has no held-out examples. Name a file to evaluate on.")
+            own = dataclasses.replace(needs, remembered={})
+            records = records_of(read_labelled(type(task), Source(path=str(run.path / HELD_OUT)), own))
+        elif isinstance(given, str | os.PathLike):
+            records = records_of(read_labelled(type(task), self._source(given), needs))
+        else:
+            records = [task.parse(record, labelled=True) for record in in_memory(given, self.config.data, needs)]
+        return TaskEvaluator(self._inference(task, self.config), records, self.config.seq_len)(self.params)
+
+    def _evaluate_text(self, text: Input | None) -> dict[str, float]:
         config, saved = self.config, self._saved
-        if text is not None:
+        if isinstance(text, str | os.PathLike):
             data = parse(Data, config.data.model_dump() | {"eval": os.fspath(text)}, "data.")
             corpus = open_corpus(data, self.tokenizer)
         else:
-            corpus = saved.run.corpus() if saved.run else Corpus(self.tokenizer, [])
+            corpus = saved.run.corpus() if saved.run and text is None else Corpus(self.tokenizer, [])
         if not corpus.held_out:
-            raise UserError(f"{text or saved.name} has no held-out text. Name a file to evaluate on.")
+            raise UserError(f"{saved.name} has no held-out text there. Name a file to evaluate on.")
         compute = hardware.choose_compute(config, saved.arch, train=False)
         split = hardware.choose_split(config, saved.arch, compute, config.batch_size)
-        with self._needing_heads():
-            return Evaluator(self.objective(compute), corpus, config, split, self._mesh)(self.params)
+        return Evaluator(self.objective(compute), corpus, config, split, self._mesh)(self.params)
 
     @contextlib.contextmanager
     def _needing_heads(self) -> Iterator[None]:
@@ -84,38 +178,21 @@ class Model:
                 f"{self._saved.name} has no {head}. Train one first, with init={self._saved.name}."
             ) from None
 
-    def fill_mask(self, text: str, top: int = 5) -> list[list[dict[str, Any]]]:
-        """For each [MASK] in the text, the likeliest tokens as `token`, `id` and `score` (its probability)."""
-        vocabulary, objective = self.tokenizer.vocabulary, self.objective()
-        if not hasattr(objective, "token_logits"):
-            raise UserError(f"{self._saved.name} was not trained to fill masks.")
-        if top < 1:
-            raise UserError(f"top must be 1 or more, not {top}.")
-        stretches = _MASK.split(" ".join(text.split()))
-        if len(stretches) == 1:
-            raise UserError("The text has no [MASK]. Write one where a token is missing, and quote the text.")
-        ids = np.array([[vocabulary.cls, *self.tokenizer.encode_between_masks(stretches), vocabulary.sep]], np.int32)
-        if ids.shape[1] > (limit := self._saved.arch.max_positions):
-            raise UserError(f"The text has {ids.shape[1]:,} tokens, and the model takes {limit:,}. Shorten it.")
-        picked = np.flatnonzero(ids == vocabulary.mask)[None]
 
-        # Lengths are rounded up, so that few shapes are ever compiled.
-        padding = (0, 0), (0, min(limit, max(32, 1 << (ids.shape[1] - 1).bit_length())) - ids.shape[1])
-        padded = np.pad(ids, padding, constant_values=vocabulary.pad), np.pad(np.ones_like(ids), padding)
-        with self._needing_heads():
-            scores = np.array(_probabilities(objective, self.params, *padded, picked))[0, :, : vocabulary.size]
-        scores[:, vocabulary.special] = -1
-        best = np.argsort(-scores, axis=1)[:, : min(top, vocabulary.size - len(vocabulary.special))].tolist()
-        return [
-            [
-                {"token": self.tokenizer.decode([index]).strip(), "id": index, "score": float(row[index])}
-                for index in ids
-            ]
-            for row, ids in zip(scores, best, strict=True)
-        ]
+def _changed(saved: dict[str, Any], asked: dict[str, Any], model: str) -> dict[str, Any]:
+    if asked.get("name", saved["name"]) != saved["name"]:
+        if issubclass(resolve(asked)[0], Task):
+            raise UserError(f"{model} has not learned {asked['name']}. Fine-tune it first, with init={model}.")
+        return asked
+    labels = getattr(resolve(section := saved | asked)[1], "labels", None) or ()
+    if len(labels) != len(own := saved.get("labels") or ()):
+        raise UserError(f"objective.labels renames the model's labels, so it needs {len(own)}, for {', '.join(own)}.")
+    return section
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _probabilities(objective: Objective, params: Any, *inputs: np.ndarray) -> jax.Array:
-    logits: Any = objective.apply({"params": params}, *inputs, method="token_logits")
-    return jax.nn.softmax(logits)
+def _shown(record: Record, prediction: Prediction) -> Prediction:
+    """With the record's id and texts, by which a reader finds it again. A context would only repeat itself."""
+    own = {role: value for role, value in record.values().items() if role != "choices"}
+    if "answer" in prediction:
+        own["question"], _ = own.pop("text"), own.pop("text_pair")
+    return {role: value for role, value in own.items() if role != "text" or isinstance(value, str)} | prediction

@@ -12,9 +12,9 @@ from plm_jax.checkpoint import read_params
 from plm_jax.data.tokenizer import Tokenizer, load_tokenizer
 from plm_jax.errors import UserError
 from plm_jax.folder import Record, RunFolder, find_checkpoint
-from plm_jax.hub.configs import Published, read_config
+from plm_jax.hub.configs import OWN_KEY, Published, read_config
 from plm_jax.hub.download import download
-from plm_jax.hub.names import FAMILIES
+from plm_jax.hub.heads import read_task
 from plm_jax.hub.weights import import_weights
 from plm_jax.models.architecture import Architecture
 from plm_jax.settings import Config
@@ -44,10 +44,10 @@ class Saved:
         if self.run:
             return self.run.carried() | read_params(self.location)
         assert self.published
-        return import_weights(self.location, FAMILIES[self.published["model_type"]], self.arch, self.name)
+        return import_weights(self.location, self.published, self.arch, self.name)
 
 
-def open_saved(model: str | os.PathLike[str]) -> Saved:
+def open_saved(model: str | os.PathLike[str], *, last: bool = False) -> Saved:
     name = os.fspath(model)
     path = Path(name).expanduser()
     if (path / "config.json").is_file():
@@ -55,7 +55,7 @@ def open_saved(model: str | os.PathLike[str]) -> Saved:
     if isinstance(model, str) and _HUB_NAME.fullmatch(name) and not Path(path.parts[0]).exists():
         folder = download(name, functools.partial(_read_config, name))
         return _published(name, folder, {"model": name, "revision": folder.name})
-    run, checkpoint = find_checkpoint(path)
+    run, checkpoint = find_checkpoint(path, last=last)
     record, step = run.record(), int(checkpoint.name)
     lineage = {
         "run": str(run.path),
@@ -74,7 +74,9 @@ def _published(name: str, folder: Path, lineage: dict[str, Any]) -> Saved:
         raise UserError(
             f"{name} has a tokenizer of {tokenizer.vocabulary.size:,} ids, and a table of only {arch.vocab_size:,}."
         )
-    config = Config(model=arch.settings(), seq_len=min(512, arch.max_positions))
+    task = read_task(published)
+    length = published.get(OWN_KEY, {}).get("seq_len", 384 if task and task["name"] == "span" else 512)
+    config = Config(model=arch.settings(), seq_len=min(length, arch.max_positions), objective=task or {"name": "mlm"})
     config = config.model_copy(
         update={"tokenizer": config.tokenizer.model_copy(update={"vocab_size": tokenizer.vocabulary.size})}
     )

@@ -27,7 +27,14 @@ Format = Literal[
     "tsv",
     "parquet",
     "docstrings",
+    "excel",
+    "conll",
+    "conllu",
+    "labelled-lines",
+    "copa",
 ]
+Names = str | tuple[str, ...] | None  # of one column or several
+TASK_READING = ("text_pair", "choices", "label", "sheet")  # pre-training has no use for these
 
 
 class Settings(pydantic.BaseModel):
@@ -39,7 +46,11 @@ class Reading(Settings):
 
     format: Format = "auto"
     encoding: str = "utf-8"
-    text: str | None = None
+    text: Names = None
+    text_pair: Names = None
+    choices: Names = None
+    label: Names = None
+    sheet: str | None = None
     language: str = "en"
 
     @pydantic.field_validator("encoding")
@@ -135,6 +146,7 @@ class OptimizerSettings(Settings):
     eps: PositiveFloat = 1e-6
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     clip: PositiveFloat | None = None
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
 
 
 class CheckpointSettings(Settings):
@@ -145,6 +157,15 @@ class CheckpointSettings(Settings):
 
 class EvalSettings(Settings):
     every: PositiveInt = 1000
+
+
+class ProbeSettings(Settings):
+    """A task on which a copy of the encoder is fine-tuned at each evaluation."""
+
+    train: str | None = None
+    eval: str | None = None
+    task: str = "classify"  # a preset or a config file
+    steps: PositiveInt = 200
 
 
 class LogSettings(Settings):
@@ -170,6 +191,7 @@ class Config(Settings):
     init: str | None = None
     branch: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    seeds: Annotated[int, Field(ge=1, le=1000)] = 1
     steps: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     epochs: PositiveFloat | None = None
     batch_size: PositiveInt = 32
@@ -181,6 +203,7 @@ class Config(Settings):
     tokenizer: TokenizerSettings = TokenizerSettings()
     data: Data = Data()
     eval: EvalSettings = EvalSettings()
+    probe: ProbeSettings = ProbeSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
     hardware: HardwareSettings = HardwareSettings()

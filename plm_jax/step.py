@@ -69,13 +69,13 @@ class Trainer:
         self.mesh = mesh
         self.shapes: State = with_placement(jax.eval_shape(self._initial, np.uint32(0), example, {}), mesh)
         self.step = jit(self._step, donate_argnums=0, out_shardings=(shardings(self.shapes), None))
+        self._initialize = jax.jit(self._initial, donate_argnums=2, out_shardings=shardings(self.shapes))
 
-    def initial_state(self, seed: int, given: Mapping[str, np.ndarray] | None = None) -> State:
+    def initial_state(self, seed: int, given: Mapping[str, Any] | None = None) -> State:
         """Made in place on the mesh, so no device holds more than its share. Parameters not `given` are random."""
         places = flatten_dict(shardings(self.shapes["params"]), sep="/")
         placed = {name: jax.device_put(array, places[name]) for name, array in (given or {}).items()}
-        initial = jax.jit(self._initial, donate_argnums=2, out_shardings=shardings(self.shapes))
-        return initial(np.uint32(seed), self._example, placed)
+        return self._initialize(np.uint32(seed), self._example, placed)
 
     def _initial(self, seed: Array, batch: Batch, given: dict[str, Array]) -> State:
         variables = self.objective.init(jax.random.key(seed), micro_batch(batch), train=True, progress=jnp.zeros(()))

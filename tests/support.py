@@ -54,7 +54,7 @@ def saved_state(model):
     from plm_jax.folder import find_checkpoint
     from plm_jax.sharding import make_mesh, with_placement
 
-    checkpoint = find_checkpoint(model)[1]
+    checkpoint = find_checkpoint(model, last=True)[1]
     return [
         np.asarray(leaf)
         for leaf in jax.tree.leaves(restore(checkpoint, with_placement(saved_shapes(checkpoint), make_mesh())))
@@ -69,7 +69,7 @@ def assert_identical(run, other):
 
 def experiment(overrides, preset="fast"):
     from plm_jax.config import load_config
-    from plm_jax.run import set_up
+    from plm_jax.experiment import set_up
 
     return set_up(load_config(preset, overrides))
 

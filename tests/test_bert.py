@@ -11,8 +11,8 @@ import plm_jax
 from plm_jax import UserError
 from plm_jax.config import load_config
 from plm_jax.data.packing import pack
+from plm_jax.experiment import lay_out
 from plm_jax.optim import learning_rate
-from plm_jax.run import lay_out
 
 from support import assert_identical, batch_at, experiment, interrupt_at, logged
 

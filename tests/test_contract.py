@@ -9,8 +9,8 @@ import pytest
 
 import plm_jax
 from plm_jax.data.batches import Batches, Split
+from plm_jax.experiment import lay_out
 from plm_jax.objective import objectives, summarize
-from plm_jax.run import lay_out
 from plm_jax.step import gradient, micro_batch
 
 from support import assert_identical, batch_at, experiment, interrupt_at, logged

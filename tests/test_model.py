@@ -112,7 +112,7 @@ def test_a_kernel_is_used_only_if_it_agrees_with_the_reference(monkeypatch):
 @pytest.mark.parametrize("style", ["classic", "modern"])
 def test_weight_decay_shrinks_matrices_and_spares_biases_and_norms(name, style):
     params = jax.tree.map(jnp.ones_like, {"backbone": encoder(style)[1]["params"]})
-    tx = optimizer(OptimizerSettings(name=name, weight_decay=0.5), "float32")
+    tx = optimizer(OptimizerSettings(name=name, weight_decay=0.5), "float32", 2)
     direction, _ = jax.jit(tx.update)(optax.tree.zeros_like(params), tx.init(params), params)
     for leaf in jax.tree.leaves(direction):
         assert (leaf == (0.5 if leaf.ndim == 2 else 0)).all()

@@ -16,6 +16,7 @@ from plm_jax.data.order import Shuffle, interleave
 from plm_jax.hashing import Bits, fold, root
 
 FILLER = -1
+_EXAMPLES_TO_JUDGE = 20_000  # all of a short run, which then compiles one program
 Fields = dict[str, np.ndarray]
 HostBatch = dict[str, Fields]  # each array is [micro-batches, rows, ...]
 
@@ -72,10 +73,16 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def assemble(self, picks_at: Callable[[np.ndarray], Picks], split: Split) -> Fields:
-        """This host's rows, in order. `picks_at` gives the examples at ascending places of the global batch."""
+        """This host's rows, in order: of all micro-batches, or of the first if no host needs more.
+
+        `picks_at` gives the examples at ascending places of the global batch.
+        """
 
     def rows_needed(self, picks: Picks) -> int:
         return len(picks.example)
+
+    def row_tokens(self, seq_len: int) -> int:
+        return seq_len
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -130,18 +137,26 @@ class Batches:
         """How many batches `in_order` takes to give every example once."""
         return max(math.ceil(sum(stream.mix.sizes) / stream.batch_size) for stream in self._streams.values())
 
-    def usual_rows(self) -> int:
-        """The rows that nearly every step fits into, judged by the first few. Packing needs fewer than `batch_size`."""
+    def usual_rows(self, steps: range = range(1, 17)) -> int:
+        """The rows that nearly every step fits into, judged by the first. Packing needs fewer than `batch_size`."""
         name, stream = next(iter(self._streams.items()))
-        steps, slots = range(1, 2 + min(15, 4096 // stream.batch_size)), np.arange(stream.batch_size)
-        return max(stream.rows_needed(self._samplers[name].shuffled(step, slots)) for step in steps)
+        steps, slots = steps[: 1 + _EXAMPLES_TO_JUDGE // stream.batch_size], np.arange(stream.batch_size)
+        return max(stream.rows_needed(self._samplers[name].shuffled(step, slots)) for step in steps or [1])
+
+    def row_tokens(self, seq_len: int) -> int:
+        return next(iter(self._streams.values())).row_tokens(seq_len)
 
     def _assemble(self, picks_at: Mapping[str, Callable[[np.ndarray], Picks]], split: Split) -> HostBatch:
         batch = {}
         for name, stream in self._streams.items():
-            fields, shape = stream.assemble(picks_at[name], split), split.rows(stream.batch_size).shape
-            batch[name] = {key: array.reshape(shape + array.shape[1:]) for key, array in fields.items()}
-        return batch
+            fields, rows = stream.assemble(picks_at[name], split), split.rows(stream.batch_size).shape[1]
+            batch[name] = {key: array.reshape(-1, rows, *array.shape[1:]) for key, array in fields.items()}
+        most = max(len(fields["segments"]) for fields in batch.values())
+        return {name: {key: _padded(array, most) for key, array in own.items()} for name, own in batch.items()}
+
+
+def _padded(array: np.ndarray, length: int) -> np.ndarray:
+    return array if len(array) == length else np.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
 Item = TypeVar("Item")

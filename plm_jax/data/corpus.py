@@ -8,11 +8,11 @@ import numpy as np
 
 from plm_jax.data.batches import Mix
 from plm_jax.data.prepare import Wanted, prepare_stores
-from plm_jax.data.store import MANIFEST, Shard, Store, combined_digest, total
+from plm_jax.data.store import MANIFEST, Shard, Store, combined_digest, copy_shards, total
 from plm_jax.data.tokenizer import Tokenizer, load_tokenizer
 from plm_jax.data.workers import in_parallel
 from plm_jax.errors import UserError
-from plm_jax.settings import Data, Source, TokenizerSettings
+from plm_jax.settings import TASK_READING, Data, Source, TokenizerSettings
 
 _FORMATS = {
     "lines": "a document per line",
@@ -84,6 +84,11 @@ class Corpus:
         seen = sum(shard.counts() for shard in self.held_out)
         return float(-np.sum(seen * np.log(expected / np.sum(expected))) / np.sum(seen))
 
+    def save_held_out(self, folder: Path) -> None:
+        for name, shards in ("held_out", self.held_out), ("general", self.general_held_out):
+            if shards:
+                copy_shards(shards, folder / name)
+
     def describe(self) -> str:
         lines = []
         for number, (source, store) in enumerate(self.train + self.replayed):
@@ -132,6 +137,9 @@ def _sizes(shards: list[Shard]) -> str:
 def open_corpus(data: Data, tokenizer: Tokenizer | TokenizerSettings) -> Corpus:
     """Opens the sources that are token stores, and prepares the others."""
     evaluation, train, general = data.sources("eval"), data.sources("train"), data.sources("general")
+    for source in *evaluation, *train, *general:
+        if isinstance(source.text, tuple) or any(getattr(source, key) for key in TASK_READING):
+            raise UserError(f"Pre-training reads one column, data.text. Leave out data.{', data.'.join(TASK_READING)}.")
     folders = {id(source): Path(source.path).expanduser() for source in [*train, *general, *evaluation]}
     stores = {key: Store(folder) for key, folder in folders.items() if (folder / MANIFEST).is_file()}
     if isinstance(tokenizer, TokenizerSettings) and stores:

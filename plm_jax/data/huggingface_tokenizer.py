@@ -37,7 +37,7 @@ class HuggingFaceTokenizer(Tokenizer):
         roles = find_roles(special, origin, "Masked-token models need all of [PAD], [CLS], [SEP] and [MASK].")
         if isinstance(pieces := spec["model"]["vocab"], list):  # Unigram would find its special pieces in text
             spec["model"]["vocab"] = [[piece, -1e4 if piece in special else score] for piece, score in pieces]
-        self._style = json.dumps([spec["pre_tokenizer"], spec["decoder"]])
+        self.is_byte_level = "ByteLevel" in json.dumps([spec["pre_tokenizer"], spec["decoder"]])
         self._backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
         self._backend.encode_special_tokens = True
         self.vocabulary = Vocabulary(
@@ -70,6 +70,13 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def encode_words(self, words: Sequence[str]) -> list[Tokens]:
+        return self.encode([f" {word}" for word in words] if self.is_byte_level else words)
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[Tokens, np.ndarray]]:
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
+        return [(np.array(each.ids, np.int32), np.array(each.offsets, np.int32).reshape(-1, 2)) for each in encodings]
 
     def encode_sentences(self, documents: Sequence[list[str]]) -> list[Tokens]:
         """Alone, a sentence that follows no space might be given one, so they are encoded together and cut apart."""
@@ -127,7 +134,7 @@ class HuggingFaceTokenizer(Tokenizer):
             piece = self._backend.id_to_token(index) or ""
             if index in added:
                 return (" " * added[index].lstrip + piece).encode()
-            if "ByteLevel" in self._style:
+            if self.is_byte_level:
                 return piece.translate(_BYTE_OF).encode("latin-1", errors="replace")
             if isinstance(self._backend.model, tokenizers.models.WordPiece):
                 return (piece[2:] if piece.startswith("##") else " " * (not is_unspaced(piece)) + piece).encode()

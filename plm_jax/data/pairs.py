@@ -9,7 +9,7 @@ import numpy as np
 
 from plm_jax.data.batches import Fields, Picks
 from plm_jax.data.corpus import Corpus
-from plm_jax.data.packing import Example, PackedStream
+from plm_jax.data.packing import Example, Layout, PackedStream
 from plm_jax.data.store import Shard
 from plm_jax.errors import UserError
 from plm_jax.hashing import fold
@@ -65,14 +65,10 @@ class Pairs:
 
     def stream(self, batch_size: int) -> PackedStream:
         token_fields: dict[str, np.generic] = {"ids": np.int32(self._vocabulary.pad), "types": np.int32(0)}
-        return PackedStream(
-            batch_size=batch_size,
-            mix=self._mix,
-            draw=self._draw,
-            seq_len=self._seq_len,
-            token_fields=token_fields | ({"word_starts": np.True_} if self._words else {}),
-            fact_fields={"labels": np.int32, "seeds": np.uint32},
-        )
+        token_fields |= {"word_starts": np.True_} if self._words else {}
+        facts = {"labels": np.int32, "seeds": np.uint32}
+        layout = Layout(self._seq_len, max(4, self._seq_len // 32), token_fields, facts)
+        return PackedStream(batch_size=batch_size, mix=self._mix, draw=self._draw, layout=layout)
 
     def _draw(self, picks: Picks) -> list[Example]:
         dice = (fold(fold(picks.seeds, "pair")[:, None], np.arange(6)) / 2**32).tolist()

@@ -20,7 +20,7 @@ from plm_jax.data.tokenizer_training import train_tokenizer
 from plm_jax.data.workers import in_parallel, runs_of
 from plm_jax.errors import UserError
 from plm_jax.files import FORMAT, PARTIAL, cache_folder, write_bytes, write_record
-from plm_jax.settings import Source, TokenizerSettings
+from plm_jax.settings import TASK_READING, Source, TokenizerSettings
 
 _RULES = 1  # raise it when the same files would give other documents, sentences or shards
 _MAX_SHARDS = 256  # for each source; shards grow with the corpus
@@ -65,7 +65,7 @@ def prepare_stores(wanted: list[Wanted], tokenizer: Tokenizer | TokenizerSetting
 
 
 def _fingerprint(source: Source, files: list[File]) -> str:
-    reading = source.model_dump(exclude={"path", "weight"})
+    reading = source.model_dump(exclude={"path", "weight", *TASK_READING})
     return combined_digest([reading, *((f.path.absolute(), f.size, f.changed, f.records) for f in files)])
 
 

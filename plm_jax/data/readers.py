@@ -4,10 +4,10 @@ import dataclasses
 import glob
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
-from plm_jax.data import docstrings, plain, tables, tfds
+from plm_jax.data import docstrings, plain, tables, text_column, tfds
 from plm_jax.data.lines import COMPRESSED, head
 from plm_jax.errors import UserError
 from plm_jax.settings import Source
@@ -69,6 +69,7 @@ def _is_shown(name: str) -> bool:
 def read_documents(file: File, source: Source) -> tuple[str, Iterator[str]]:
     """The file's format, and its documents with one paragraph or sentence to a line and no blank lines."""
     path, encoding, column = file.path, source.encoding, source.text
+    assert not isinstance(column, tuple), "only tasks join columns"
     kind = _format_of(file, source)
     match kind:
         case "tfds":
@@ -76,15 +77,17 @@ def read_documents(file: File, source: Source) -> tuple[str, Iterator[str]]:
         case "docstrings":
             texts = docstrings.read_docstrings(path)
         case "jsonl":
-            texts = tables.read_jsonl(path, encoding, column)
+            texts = text_column.texts_of(tables.read_jsonl(path, encoding), column)
         case "json":
-            texts = tables.read_json(path, encoding, column)
+            texts = text_column.read_json(path, encoding, column)
         case "csv" | "tsv":
-            texts = tables.read_delimited(path, encoding, column, "," if kind == "csv" else "\t")
+            texts = text_column.read_delimited(path, encoding, column, "," if kind == "csv" else "\t")
         case "parquet":
-            texts = tables.read_parquet(path, column)
+            texts = text_column.read_parquet(path, column)
         case "lines" | "blocks" | "wrapped" | "wrapped-blocks" | "wiki":
             texts = plain.read_plain(path, encoding, kind)
+        case _:
+            raise UserError(f"data.format={kind} is for labelled files. Leave it out, or name a format of text.")
     tidied = ("\n".join(filter(None, map(str.strip, text.splitlines()))) for text in texts)
     return kind, filter(None, tidied)
 
@@ -96,18 +99,25 @@ def _format_of(file: File, source: Source) -> str:
         return "docstrings"
     if source.format != "auto":
         return source.format
-    name = Path(file.path.name.lower())
-    suffix = Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
-    if suffix in _NOT_TEXT:
-        raise UserError(
-            f"{file.path} is not a text file. Unpack it or convert it to text, or leave it out of the path."
-        )
-    if suffix in _SUFFIXES:
+    if (suffix := suffix_of(file.path)) in _SUFFIXES:
         return _SUFFIXES[suffix]
     top = head(file.path, source.encoding)
-    if top and _is_json_object(top[0]) and (suffix != ".json" or len(top) > 1):
+    if is_json_lines(top, suffix):
         return "jsonl"
     return "json" if top and suffix == ".json" else plain.detect_layout(top, file.path)
+
+
+def suffix_of(path: Path, also: Container[str] = ()) -> str:
+    """Under any compression. A file that is not text is refused, unless its suffix is in `also`."""
+    name = Path(path.name.lower())
+    suffix = Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
+    if suffix in _NOT_TEXT and suffix not in also:
+        raise UserError(f"{path} is not a text file. Unpack it or convert it to text, or leave it out of the path.")
+    return suffix
+
+
+def is_json_lines(top: list[str], suffix: str) -> bool:
+    return bool(top) and _is_json_object(top[0]) and (suffix != ".json" or len(top) > 1)
 
 
 def _is_json_object(line: str) -> bool:

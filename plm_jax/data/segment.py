@@ -13,6 +13,7 @@ UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uf
 MAX_SENTENCE = 1000  # characters; a longer one is cut, at a space if it has one
 
 _MAX_LINE = 20_000
+_BEFORE_CLITIC = re.compile(r".+(?=['\u2019]s$)|.+", re.DOTALL)
 _THAI = re.compile("[\u0e01-\u0e5b] [\u0e01-\u0e5b]")
 # Thai ends a sentence with a space alone, which neither library counts. Names hold spaces too, hence a minimum.
 _THAI_SENTENCE = re.compile(".{15,}?[\u0e01-\u0e45\u0e47-\u0e5b](?= [\u0e01-\u0e44])|.+", re.DOTALL)
@@ -50,6 +51,18 @@ def _cut(text: str, limit: int) -> Iterator[str]:
         yield text[start:end]
         start = end
     yield text[start:]
+
+
+def word_ranges(text: str) -> list[tuple[int, int]]:
+    """Words and punctuation as taggers are trained on them. In a script without spaces each character is one."""
+    ranges, start = [], 0
+    for segment in WordBreaker(text, ""):
+        if is_unspaced(segment):
+            ranges += [(start + index, start + index + 1) for index in range(len(segment))]
+        else:  # ICU keeps "Smith's" whole, and a name must be able to end before its 's
+            ranges += [(start + part.start(), start + part.end()) for part in _BEFORE_CLITIC.finditer(segment)]
+        start += len(segment)
+    return [(first, end) for first, end in ranges if not text[first:end].isspace()]
 
 
 def word_starts(pieces: list[bytes]) -> Bool[np.ndarray, " tokens"]:

@@ -57,6 +57,15 @@ class SentencePieceTokenizer(Tokenizer):
         glued = iter(self._glued.encode([text for text, space in pairs if not space], return_type="numpy"))
         return [next(after_space if space else glued) for space in spaced]
 
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[Tokens, np.ndarray]]:
+        encoded = []
+        for each in self._after_space.encode(list(texts), return_type="offset_mapping"):
+            offsets = np.array(each["offsets"], np.int32).reshape(-1, 2)
+            is_byte = np.array([self.model.pieces[index].type == Piece.BYTE for index in each["ids"]], bool)
+            offsets[is_byte, 1] = offsets[is_byte, 0] + 1  # the library gives a character to its last byte alone
+            encoded.append((np.array(each["ids"], np.int32), offsets))
+        return encoded
+
     def encode_sentences(self, documents: Sequence[list[str]]) -> list[Tokens]:
         """Where no piece spans a space, a word's ids do not depend on its neighbours, and most can be looked up."""
         if not self.is_plain_bpe or any(b" " in surface[1:] for surface in self.surfaces):

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from plm_jax.data.tables import text_column, texts_of
+from plm_jax.data.tables import Place, Row, class_name
+from plm_jax.data.text_column import text_column, texts_of
 from plm_jax.errors import UserError
 from plm_jax.settings import Source
 
@@ -49,13 +50,26 @@ def read_tfds(path: Path, records: range, wanted: str | None) -> Iterator[str]:
     info = tfds.builder_from_directory(path.parent).info
     names = [name for name, feature in info.features.items() if isinstance(feature, tfds.features.Text)]
     column = text_column(list(info.features.keys()) if wanted or not names else names, wanted, str(path.parent))
+    return texts_of(read_rows(path, records, [column]), column)
+
+
+def read_rows(path: Path, records: range, columns: list[str] | None = None) -> Iterator[Row]:
+    """Class numbers become their names."""
+    info = _library().builder_from_directory(path.parent).info
+    names = {column: getattr(info.features[column], "names", None) for column in columns or info.features.keys()}
     serialized = itertools.islice(_serialized(path, info.file_format.value), records.start, records.stop)
-    values = (info.features.deserialize_example_np(raw)[column] for raw in serialized)
-    places = (f"{path}, record {number + 1}" for number in records)
-    return texts_of(((place, _decoded(value, place)) for place, value in zip(places, values, strict=True)), wanted)
+    for number, raw in zip(records, serialized, strict=True):
+        place, example = Place(path, "record", number + 1), info.features.deserialize_example_np(raw)
+        row = {column: _decoded(example[column], place) for column in names}
+        yield place, row | {column: class_name(row[column], own) for column, own in names.items() if own}
 
 
-def _decoded(value: Any, place: str) -> Any:
+def _decoded(value: Any, place: Place) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list):
+        return [_decoded(each, place) for each in value]
+    if isinstance(value, dict):
+        return {key: _decoded(each, place) for key, each in value.items()}
     try:
         return value.decode() if isinstance(value, bytes) else value
     except UnicodeDecodeError:

@@ -61,6 +61,18 @@ class Tokenizer(abc.ABC):
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
         """Encodes stretches of running text. One that begins with a space begins a word."""
 
+    def encode_texts(self, texts: Sequence[str]) -> list[Tokens]:
+        """Each as a whole text."""
+        return self.encode([text and self.opening + text for text in texts])
+
+    def encode_words(self, words: Sequence[str]) -> list[Tokens]:
+        """Each as a word of a sentence that is already split."""
+        return self.encode_texts(words)
+
+    @abc.abstractmethod
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[Tokens, Int[np.ndarray, "tokens 2"]]]:
+        """Whole texts, and the range of characters that each token comes from. It may begin with a space."""
+
     def encode_sentences(self, documents: Sequence[list[str]]) -> list[Tokens]:
         """The tokens of each sentence, as they would be if its document were encoded whole."""
         return self.encode(list(self._opened(documents)))

@@ -9,6 +9,7 @@ from plm_jax.models.architecture import Architecture
 
 Published = dict[str, Any]
 
+OWN_KEY = "plm_jax"
 _SIZES = {
     "vocab_size": "vocab_size",
     "layers": "num_hidden_layers",
@@ -47,7 +48,21 @@ _STALE = (
     "rope_parameters",
     "id2label",
     "label2id",
+    "num_labels",
+    "_num_labels",
+    "problem_type",
+    "finetuning_task",
+    OWN_KEY,
 )
+_DISTILBERT_KEYS = {  # in place of BERT's
+    "num_hidden_layers": "n_layers",
+    "hidden_size": "dim",
+    "num_attention_heads": "n_heads",
+    "intermediate_size": "hidden_dim",
+    "hidden_act": "activation",
+    "hidden_dropout_prob": "dropout",
+    "attention_probs_dropout_prob": "attention_dropout",
+}
 
 
 def read_config(config: Published, origin: str) -> Architecture:
@@ -55,6 +70,9 @@ def read_config(config: Published, origin: str) -> Architecture:
         what = "brings its own code" if "auto_map" in config else f"is a '{kind}' model"
         raise UserError(f"{origin} {what}. The architectures that can be loaded are {', '.join(FAMILIES)}.")
     modern = kind == "modernbert"
+    if kind == "distilbert":
+        config = config | {key: config[own] for key, own in _DISTILBERT_KEYS.items() if own in config}
+        config["type_vocab_size"] = 0
     for key, value in (_MODERN_FIXED if modern else _CLASSIC_FIXED).items():
         if config.get(key, value) != value:
             raise UserError(f"{origin} has {key}={config[key]!r} in its config.json. Only {value!r} is supported.")
@@ -64,6 +82,8 @@ def read_config(config: Published, origin: str) -> Architecture:
     config = config | (_older_modern_keys(config, origin) if modern else {})
     fields = {field: config[key] for field, key in _SIZES.items()}
     fields |= {field: config.get(*entry) for field, entry in (_MODERN if modern else _CLASSIC).items()}
+    fields["pooler_activation"] = "relu" if kind == "distilbert" else "tanh"
+    fields["mean_pooling"] = config.get("classifier_pooling", "cls") == "mean"
     if "roberta" in kind:  # positions count on from the padding id
         fields["position_offset"] = config.get("pad_token_id", 1) + 1
         fields["max_positions"] -= fields["position_offset"]
@@ -94,6 +114,9 @@ def write_config(arch: Architecture, vocabulary: Vocabulary, published: Publishe
     config |= {"max_position_embeddings": arch.max_positions + arch.position_offset, "dtype": "float32"}
     if modern:
         config |= {"cls_token_id": vocabulary.cls, "sep_token_id": vocabulary.sep}
+        config["classifier_pooling"] = "mean" if arch.mean_pooling else "cls"
         config["local_rope_theta"] = arch.local_rope_theta or arch.rope_theta
         config |= {} if arch.window else {"local_attention": 128, "global_attn_every_n_layers": 1}
+    if config["model_type"] == "distilbert":
+        config |= {own: config.pop(key) for key, own in _DISTILBERT_KEYS.items()}
     return config

@@ -1,10 +1,12 @@
 """A hub name to a folder in Hugging Face's cache. Only configs, tokenizers and safetensors are ever fetched."""
 
+import contextlib
 import json
 from collections.abc import Callable
 from pathlib import Path
 
 from plm_jax.errors import UserError
+from plm_jax.hub.heads import MODULES, SENTENCE_CONFIG, pooling_files
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -39,6 +41,9 @@ def download(name: str, check_config: Callable[[Path], object]) -> Path:
         if (weights := first_of(WEIGHTS, INDEX)) and weights.name == INDEX:
             for shard in weight_files(folder):
                 first_of(shard.name)
+        with contextlib.suppress(LocalEntryNotFoundError):  # few models have these, and only `embed` reads them
+            for name_within in [*pooling_files(folder), SENTENCE_CONFIG] if first_of(MODULES) else []:
+                first_of(name_within)
     except UserError:
         raise
     except Exception as error:  # the hub's client, its HTTP library and the disk each have their own

@@ -49,6 +49,29 @@ _MODERNBERT = {  # modules of ours that share a name are stacked there, in this 
     "token_head/dense": "head.dense",
     "token_head/norm": "head.norm",
 }
+_DISTILBERT = {
+    "backbone/embeddings/words": "{root}embeddings.word_embeddings",
+    "backbone/embeddings/positions": "{root}embeddings.position_embeddings",
+    "backbone/embeddings/norm": "{root}embeddings.LayerNorm",
+    _LAYER + "attention/query": "{root}transformer.layer.{n}.attention.q_lin",
+    _LAYER + "attention/key": "{root}transformer.layer.{n}.attention.k_lin",
+    _LAYER + "attention/value": "{root}transformer.layer.{n}.attention.v_lin",
+    _LAYER + "attention/out": "{root}transformer.layer.{n}.attention.out_lin",
+    _LAYER + "attention_norm": "{root}transformer.layer.{n}.sa_layer_norm",
+    _LAYER + "mlp/up": "{root}transformer.layer.{n}.ffn.lin1",
+    _LAYER + "mlp/down": "{root}transformer.layer.{n}.ffn.lin2",
+    _LAYER + "mlp_norm": "{root}transformer.layer.{n}.output_layer_norm",
+    "token_head": "vocab_projector",
+    "token_head/dense": "vocab_transform",
+    "token_head/norm": "vocab_layer_norm",
+}
+# A task's output layer is `classifier`. These are the other names, by how the class's name ends; "" is any task.
+_BERT_TASKS = {"ForQuestionAnswering": {"classifier": "qa_outputs"}}
+_ROBERTA_TASKS = _BERT_TASKS | {
+    "ForSequenceClassification": {"pooler": "classifier.dense", "classifier": "classifier.out_proj"}
+}
+_DISTILBERT_TASKS = _BERT_TASKS | {"": {"pooler": "pre_classifier"}}
+_MODERNBERT_TASKS = {"": {"transform/dense": "head.dense", "transform/norm": "head.norm"}}
 _LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
 
 
@@ -57,6 +80,12 @@ class Family:
     classes: str  # how transformers' class names begin
     root: str  # before the encoder's names in a model that has a head
     modules: dict[str, str]
+    tasks: dict[str, dict[str, str]]
+
+    def for_task(self, ending: str) -> "Family":
+        encoder = {own: theirs for own, theirs in self.modules.items() if own.startswith(("backbone", "pooler"))}
+        head = {"classifier": "classifier"} | self.tasks.get("", {}) | self.tasks.get(ending, {})
+        return dataclasses.replace(self, modules=encoder | head)
 
     def tensors(self, arch: Architecture, ours: list[str], root: str) -> dict[str, list[str]]:
         """For each of their tensors, the parameters among `ours` that it holds."""
@@ -75,8 +104,9 @@ class Family:
 
 
 FAMILIES = {
-    "bert": Family("Bert", "bert.", _BERT),
-    "roberta": Family("Roberta", "roberta.", _ROBERTA),
-    "xlm-roberta": Family("XLMRoberta", "roberta.", _ROBERTA),
-    "modernbert": Family("ModernBert", "model.", _MODERNBERT),
+    "bert": Family("Bert", "bert.", _BERT, _BERT_TASKS),
+    "roberta": Family("Roberta", "roberta.", _ROBERTA, _ROBERTA_TASKS),
+    "xlm-roberta": Family("XLMRoberta", "roberta.", _ROBERTA, _ROBERTA_TASKS),
+    "modernbert": Family("ModernBert", "model.", _MODERNBERT, _MODERNBERT_TASKS),
+    "distilbert": Family("DistilBert", "distilbert.", _DISTILBERT, _DISTILBERT_TASKS),
 }

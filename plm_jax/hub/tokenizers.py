@@ -1,6 +1,7 @@
 """A tokenizer as the files from which transformers' AutoTokenizer gives the same ids."""
 
 import json
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
@@ -10,8 +11,13 @@ from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.models.architecture import Architecture
 
 
-def tokenizer_files(tokenizer: Tokenizer, arch: Architecture, *, of_family: bool) -> dict[str, bytes]:
-    """`of_family` says that it came with the model, so that transformers takes it for the right kind."""
+def tokenizer_files(
+    tokenizer: Tokenizer, arch: Architecture, own: dict[str, Any], *, of_family: bool
+) -> dict[str, bytes]:
+    """`of_family` says that it came with the model, so that transformers takes it for the right kind.
+
+    `own` holds further settings.
+    """
     files = dict(tokenizer.files)
     config = json.loads(files.get("tokenizer_config.json", "{}"))
     if isinstance(tokenizer, SentencePieceTokenizer):
@@ -29,7 +35,7 @@ def tokenizer_files(tokenizer: Tokenizer, arch: Architecture, *, of_family: bool
         config |= {"tokenizer_class": kind, "model_input_names": inputs, "model_max_length": arch.max_positions}
         config |= {f"{role}_token": spelling for role, spelling in _spellings(tokenizer).items()}
     config.setdefault("model_max_length", arch.max_positions)
-    return files | {"tokenizer_config.json": json.dumps(config, indent=1, ensure_ascii=False).encode()}
+    return files | {"tokenizer_config.json": json.dumps(config | own, indent=1, ensure_ascii=False).encode()}
 
 
 def _spellings(tokenizer: Tokenizer) -> dict[str, str]:

@@ -9,8 +9,10 @@ from flax.traverse_util import flatten_dict
 
 from plm_jax.console import say
 from plm_jax.errors import UserError
+from plm_jax.hub.configs import Published
 from plm_jax.hub.download import weight_files
-from plm_jax.hub.names import Family
+from plm_jax.hub.heads import class_ending, output_names
+from plm_jax.hub.names import FAMILIES, Family
 from plm_jax.models.architecture import Architecture
 from plm_jax.models.heads import TokenHead
 from plm_jax.models.transformer import Compute, Encoder
@@ -20,17 +22,19 @@ _OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerN
 _BUFFERS = ("position_ids", "token_type_ids")
 
 
-def import_weights(folder: Path, family: Family, arch: Architecture, origin: str) -> Weights:
+def import_weights(folder: Path, config: Published, arch: Architecture, origin: str) -> Weights:
     """The encoder must be whole. A head is taken if any of it is there, and then must be whole too."""
-    theirs = _read(folder, origin)
+    theirs, family = _read(folder, origin), FAMILIES[config["model_type"]]
+    if ending := class_ending(config):
+        family = family.for_task(ending)
     root = family.root if any(name.startswith(family.root) for name in theirs) else ""
-    shapes = _shapes(arch)
+    shapes = _shapes(arch, len(output_names(config)))
     tensors = family.tensors(arch, list(shapes), root)
 
     # A tied table or bias is saved under one of its two names, or under both.
     first_name = {parts[0]: name for name, parts in tensors.items()}
-    for ending, own in ("decoder.weight", WORD_TABLE), ("decoder.bias", WORD_BIAS):
-        for name in [name for name in theirs if name.endswith(ending) and name not in tensors]:
+    for endings, own in (("decoder.weight", "vocab_projector.weight"), WORD_TABLE), (("decoder.bias",), WORD_BIAS):
+        for name in [name for name in theirs if name.endswith(endings) and name not in tensors and own in first_name]:
             theirs.setdefault(first_name[own], theirs.pop(name))
 
     present = {"backbone"} | subtrees(parts[0] for name, parts in tensors.items() if name in theirs)
@@ -42,7 +46,9 @@ def import_weights(folder: Path, family: Family, arch: Architecture, origin: str
     check_shapes({name: tensor.shape for name, tensor in theirs.items()}, needed, origin)
 
     left = [name for name in theirs if name not in tensors and not name.endswith(_BUFFERS)]
-    if extra := [name for name in left if name.startswith((f"{root}encoder.", f"{root}layers."))]:
+    if extra := [
+        name for name in left if name.startswith((f"{root}encoder.", f"{root}layers.", f"{root}transformer."))
+    ]:
         raise UserError(f"{origin} has encoder weights that its config.json has no place for, such as {extra[0]}.")
     if left:
         say(f"Not loaded from {origin}: {', '.join(left)}.")
@@ -53,13 +59,15 @@ def import_weights(folder: Path, family: Family, arch: Architecture, origin: str
     }
 
 
-def export_weights(weights: Weights, family: Family, arch: Architecture) -> tuple[Weights, str]:
-    """Their tensors, and the class of transformers that holds them all."""
+def export_weights(weights: Weights, family: Family, arch: Architecture, task: str = "") -> tuple[Weights, str]:
+    """Their tensors, and the class of transformers that holds them all. `task` is how a task's class name ends."""
+    family = family.for_task(task) if task else family
     held = [own for parts in family.tensors(arch, list(weights), "").values() for own in parts]
     if left := sorted(subtrees(weights.keys() - set(held))):
         say(f"transformers' {family.classes} has no place for {', '.join(left)}, so the export leaves that out.")
     heads = subtrees(held)
     ending = "ForPreTraining" if "next_sentence_head" in heads else "ForMaskedLM" if "token_head" in heads else "Model"
+    ending = task or ending
     tensors = family.tensors(arch, held, "" if ending == "Model" else family.root)
     stacked = {name: np.concatenate([_turned(own, weights[own]) for own in parts]) for name, parts in tensors.items()}
     return {name: np.ascontiguousarray(tensor) for name, tensor in stacked.items()}, family.classes + ending
@@ -87,7 +95,7 @@ def _read(folder: Path, origin: str) -> Weights:
     return tensors
 
 
-def _shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
+def _shapes(arch: Architecture, outputs: int) -> dict[str, tuple[int, ...]]:
     """Of every parameter that a published model may bring."""
 
     def initial(key: jax.Array) -> dict:
@@ -97,6 +105,7 @@ def _shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
         return flatten_dict({"backbone": encoder["params"], "token_head": head["params"]}, sep="/")
 
     shapes = {name: leaf.shape for name, leaf in jax.eval_shape(initial, jax.random.key(0)).items()}
-    for name, features in ("pooler", arch.width), ("next_sentence_head", 2):
+    shapes |= {name.replace("token_head", "transform"): shape for name, shape in shapes.items()}
+    for name, features in ("pooler", arch.width), ("next_sentence_head", 2), ("classifier", outputs):
         shapes |= {f"{name}/kernel": (arch.width, features), f"{name}/bias": (features,)}
     return shapes

@@ -37,6 +37,8 @@ class Architecture:
     position_offset: int = 0  # the row of the position table that the first token takes
     window: int | None = None
     global_every: int = 3
+    pooler_activation: Literal["tanh", "relu"] = "tanh"  # of a classic encoder's text vector
+    mean_pooling: bool = True  # a modern encoder's text vector is its tokens' mean, or else its first
 
     @staticmethod
     def style(name: str) -> dict[str, Any]:

@@ -6,7 +6,28 @@ from jaxtyping import Array, Float
 
 from plm_jax.models.architecture import Architecture
 from plm_jax.models.layers import Dense, gelu
-from plm_jax.models.transformer import Compute, norm
+from plm_jax.models.transformer import Compute, Ids, Vectors, norm
+
+
+def _transformed(x: Array, width: int, arch: Architecture, compute: Compute) -> Array:
+    return norm(arch, compute, "norm")(gelu(Dense(width, arch.bias, name="dense")(x)))
+
+
+def segment_means(x: Vectors, segments: Ids, count: int) -> Float[Array, "B count D"]:
+    members = (segments[:, None] == jnp.arange(1, count + 1)[:, None]).astype(x.dtype)
+    sums = jnp.einsum("bkl,bld->bkd", members, x, preferred_element_type=jnp.float32)
+    return (sums / members.sum(axis=-1, keepdims=True, dtype=jnp.float32).clip(1)).astype(x.dtype)
+
+
+class Transform(nn.Module):
+    """Dense, GELU and norm: what stands before every output layer of ModernBERT."""
+
+    arch: Architecture
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "B K D"]) -> Float[Array, "B K D"]:
+        return _transformed(x, self.arch.width, self.arch, self.compute)
 
 
 class TokenHead(nn.Module):
@@ -17,7 +38,7 @@ class TokenHead(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "B K D"], words: Float[Array, "V D"]) -> Float[Array, "B K V"]:
-        hidden = norm(self.arch, self.compute, "norm")(gelu(Dense(words.shape[1], self.arch.bias, name="dense")(x)))
+        hidden = _transformed(x, words.shape[1], self.arch, self.compute)
         logits = jnp.einsum("td,vd->tv", hidden.reshape(-1, words.shape[1]), words.astype(hidden.dtype))
         bias = self.param("bias", nn.initializers.zeros, (words.shape[0],))
         return (logits.astype(jnp.float32) + bias).reshape(*x.shape[:-1], -1)

@@ -156,5 +156,5 @@ class Encoder(nn.Module):
         seeds: Seeds | None = None,
         picked: Picked | None = None,
     ) -> Vectors:
-        positions = positions_within(segments)
+        positions = positions_within(segments) * (segments > 0)  # padding may outrun the table of positions
         return self.transformer(self.embeddings(ids, positions, types, seeds), segments, positions, seeds, picked)

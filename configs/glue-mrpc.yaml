@@ -1,0 +1,9 @@
+# MRPC (paraphrase), with BERT's settings and GLUE's metric.
+# Source: as for glue.
+#
+#   plm train glue-mrpc init=bert-base-uncased data.train=train.tsv data.eval=dev.tsv out=DIR
+
+extends: glue
+
+objective:
+  metric: f1

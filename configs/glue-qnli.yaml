@@ -1,0 +1,9 @@
+# QNLI (does the sentence answer the question), with BERT's settings and GLUE's metric.
+# Source: as for glue.
+#
+#   plm train glue-qnli init=bert-base-uncased data.train=train.tsv data.eval=dev.tsv out=DIR
+
+extends: glue
+
+objective:
+  metric: accuracy

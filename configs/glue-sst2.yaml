@@ -1,0 +1,9 @@
+# SST-2 (sentiment), with BERT's settings and GLUE's metric.
+# Source: as for glue.
+#
+#   plm train glue-sst2 init=bert-base-uncased data.train=train.tsv data.eval=dev.tsv out=DIR
+
+extends: glue
+
+objective:
+  metric: accuracy

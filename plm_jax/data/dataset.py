@@ -1,0 +1,131 @@
+"""The labelled records of one run, their held-out share, and an account of them for the user."""
+
+import collections
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from plm_jax.data.columns import Columns
+from plm_jax.data.records import Record, Table
+from plm_jax.data.tokenizer import Tokenizer
+from plm_jax.errors import UserError
+from plm_jax.files import write_bytes
+from plm_jax.settings import Data
+
+HELD_OUT = "held_out.jsonl"
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(dev|val|valid|validation|test)(?![a-z])")
+
+
+@dataclasses.dataclass(frozen=True)
+class Read:
+    """What one file gave."""
+
+    table: Table
+    records: list[Record]
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    tokenizer: Tokenizer
+    train: list[Record]
+    held_out: list[Record]
+    files: list[Read]  # for training, then for evaluation
+
+    @property
+    def columns(self) -> Columns:
+        return {role: names for role, names in self.files[0].table.columns.items() if role != "id"}
+
+    def identity(self) -> dict[str, object]:
+        """What decides the batches, whatever the files are called and however they are saved."""
+
+        def digest(records: list[Record]) -> str:
+            content = json.dumps([(each.text, each.text_pair, each.choices, each.label) for each in records])
+            return f"{len(records):,} examples, digest {xxhash.xxh3_64_hexdigest(content.encode())}"
+
+        return {"train": digest(self.train), "held_out": digest(self.held_out)}
+
+    def unigram_loss(self) -> None:
+        return None
+
+    def save_held_out(self, folder: Path) -> None:
+        lines = (json.dumps(record.values(), ensure_ascii=False, default=str) + "\n" for record in self.held_out)
+        if self.held_out:
+            write_bytes(folder / HELD_OUT, "".join(lines).encode(errors="replace"))
+
+    def describe(self) -> str:
+        lines = []
+        for read in self.files[:10]:
+            roles = (f"{role} in {' + '.join(map(repr, names))}" for role, names in read.table.columns.items())
+            empty = sum(not any(map(str.strip, record.text)) for record in read.records)
+            lines += [
+                str(read.table.name),
+                f"  records     {len(read.records):,} as {read.table.kind}" + f", {empty:,} with no text" * bool(empty),
+                f"  columns     {', '.join(roles)}",
+                f"  first       {_shortened(read.records[0].values())}",
+            ]
+        inputs = set(map(same_input, self.train))
+        seen = sum(same_input(record) in inputs for record in self.held_out)
+        held_out = f"{len(self.held_out):,} held out" + f", of which {seen:,} are among the former too" * bool(seen)
+        remark = held_out if self.held_out else "none held out; to evaluate, give data.eval"
+        return "\n".join([*lines, f"Examples      {len(self.train):,} for training; {remark}"])
+
+
+def _shortened(values: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{role} {(shown := repr(value))[:70]}{'...' * (len(shown) > 70)}" for role, value in values.items()
+    )
+
+
+def same_input(record: Record) -> str:
+    return repr((record.text, record.text_pair, record.choices))
+
+
+def check_training_files(files: Sequence[Read], source: str) -> None:
+    """A folder or a glob easily takes in the test set."""
+    names = [Path(read.table.name).name.lower() for read in files]
+    if any("train" in name for name in names) and (
+        others := [name for name in names if _HELD_OUT_NAME.search(name) and "train" not in name]
+    ):
+        raise UserError(
+            f"{source} takes in {others[0]} too. Name the training files alone, or list each that is meant."
+        )
+
+
+def hold_out(
+    records: list[Record], data: Data, stratum: Callable[[Record], Hashable], group: Callable[[Record], str]
+) -> tuple[list[Record], list[Record]]:
+    """Takes the same share of each stratum, and never all of one. A group, such as equal texts, stays together.
+
+    The choice follows from the content alone, so every seed and every order of the file has the same split.
+    """
+    groups: dict[str, list[int]] = collections.defaultdict(list)
+    for index, record in enumerate(records):
+        groups[group(record)].append(index)
+    strata: dict[str, list[list[int]]] = collections.defaultdict(list)
+    for name in sorted(groups, key=lambda name: xxhash.xxh3_64_intdigest(name.encode())):
+        strata[min(repr(stratum(records[index])) for index in groups[name])].append(groups[name])
+
+    share = min(data.held_out, data.held_out_mb * 1e6 / sum(len(same_input(each).encode()) for each in records))
+    held: set[int] = set()
+    owed = 0.0  # carried from one stratum to the next, or many small ones would give nothing
+    for _, own in sorted(strata.items()):
+        owed += share * _count(own)
+        for members in own[:-1]:
+            if owed < len(members) / 2:
+                break
+            held.update(members)
+            owed -= len(members)
+        owed = min(owed, 1)
+    train, held_out = (
+        [each for index, each in enumerate(records) if (index in held) == side] for side in (False, True)
+    )
+    return train, held_out
+
+
+def _count(groups: Iterable[list[int]]) -> int:
+    return sum(map(len, groups))

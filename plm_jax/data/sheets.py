@@ -1,0 +1,183 @@
+"""Tables as spreadsheets and scripts save them: CSV, TSV and Excel, with titles above the header or with no header."""
+
+import collections
+import csv
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from plm_jax.data.lines import MAX_DOCUMENT, read_lines
+from plm_jax.data.tables import Place, Row, numbered
+from plm_jax.errors import UserError
+
+_HEADER_ROWS = 20
+_DELIMITERS = ",;\t|"
+_FEW_VALUES = 50  # in a column of labels
+
+Cells = list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    """Where no row was recognised, the first row of the table's full width, which may be names or data."""
+
+    line: int
+    delimiter: str
+    cells: Cells
+    recognised: bool
+
+    def as_numbers(self) -> "Header":
+        """The header of a table that has none."""
+        return Header(self.line - 1, self.delimiter, [str(n) for n in range(1, len(self.cells) + 1)], False)
+
+
+def find_header(path: Path, encoding: str, usual: str, is_header: Callable[[Cells], bool]) -> Header | None:
+    """None for an empty file."""
+    csv.field_size_limit(MAX_DOCUMENT)
+    lines = ((number, line) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip(",;|\t \n"))
+    top = itertools.islice(lines, _HEADER_ROWS)
+    return _header([(n, {mark: _cells(line, mark) for mark in usual + _DELIMITERS}) for n, line in top], is_header)
+
+
+def _cells(line: str, mark: str) -> Cells:
+    cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
+    return line.rstrip("\n").split(mark) if mark == "\t" and len(cells) <= line.count(mark) else cells
+
+
+def _header(top: list[tuple[int, dict[str, Cells]]], is_header: Callable[[Cells], bool]) -> Header | None:
+    """Takes the first rows, split at each delimiter. Narrower rows above the header are titles."""
+    above = 0, 0  # the last row's line and width
+    for number, splits in top:
+        width = _filled(max(splits.values(), key=len))
+        if above[0] == number - 1 and above[1] >= max(2, width):  # so this is data, whatever words it holds
+            break
+        for mark, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
+            if is_header(cells):
+                return Header(number, mark, cells, True)
+        above = number, width
+    if not top:
+        return None
+    usual = next(iter(top[0][1]))
+    shapes = collections.Counter((mark, len(cells)) for _, splits in top for mark, cells in splits.items())
+    wide = (shape for shape, count in shapes.most_common() if shape[1] > 1 and count > len(top) / 2)
+    mark, width = next(wide, (usual, len(top[0][1][usual])))
+    rows = [(number, splits[mark]) for number, splits in top if len(splits[mark]) == width]
+    number, cells = next((row for row in rows if _filled(row[1]) >= min(2, width)), rows[0])
+    return Header(number, mark, cells, False)
+
+
+def _filled(cells: Cells) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def read_delimited(path: Path, encoding: str, header: Header, needed: int | None = None) -> Iterator[Row]:
+    """A row must have `needed` fields, by default as many as the header names."""
+    names, delimiter = header.cells, header.delimiter
+    needed = needed or max(index for index, name in enumerate(names, 1) if name.strip())
+
+    def lines() -> Iterator[str]:
+        return itertools.islice(read_lines(path, encoding), header.line, None)
+
+    def rows(quoting: Any) -> Iterator[tuple[int, Cells]]:
+        reader = csv.reader(lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=delimiter != "\t")
+        line = header.line + 1
+        try:
+            for row in reader:
+                if _filled(row) and (len(row) < needed or _filled(row[len(names) :])):
+                    raise csv.Error(f"{len(row)} fields under a header of {len(names)}")
+                yield line, row
+                line = header.line + reader.line_num + 1
+        except csv.Error as error:
+            raise _misquoted(Place(path, "line", line), str(error), delimiter) from None
+
+    quoting: Any = csv.QUOTE_MINIMAL
+    if delimiter == "\t" and not _is_quoted(rows(quoting), lines, len(names)):
+        quoting = csv.QUOTE_NONE
+    return _named(_unmerged(rows(quoting), path, delimiter), names, path, "line")
+
+
+def _is_quoted(rows: Iterator[tuple[int, Cells]], lines: Callable[[], Iterator[str]], width: int) -> bool:
+    """Spreadsheets quote tab-separated text where they must. Most programs never do, and leave quotes unbalanced."""
+    try:
+        records = sum(1 for _ in rows)
+    except UserError:
+        return False
+    widths: collections.Counter[int] = collections.Counter()
+    has_cause = False  # a quoted field holds what needs quoting, or a whole column is quoted
+    always = set(range(width))
+    for line in lines():
+        cells = line.rstrip("\n").split("\t") if line.strip() else []
+        widths[len(cells)] += 1
+        quoted = {index for index, cell in enumerate(cells) if cell.startswith('"')}
+        has_cause = has_cause or any('""' in cells[index] or "," in cells[index] for index in quoted)
+        always &= quoted if cells else always
+    if width > 1 and widths.keys() <= {0, width}:
+        return records == widths.total() and (has_cause or bool(always))
+    return True
+
+
+def _unmerged(rows: Iterable[tuple[int, Cells]], path: Path, mark: str) -> Iterator[tuple[int, Cells]]:
+    """Two stray quotes make one valid field of the rows between them. The labels of those rows give that away."""
+    seen: dict[int, set[str]] = collections.defaultdict(set)
+    suspects = []
+    for line, row in rows:
+        for index, cell in enumerate(row):
+            if len(seen[index]) <= _FEW_VALUES:
+                seen[index].add(cell.strip())
+        if "\n" in (whole := mark.join(row)):
+            parts = [part.split(mark) for part in whole.split("\n") if part]
+            if len(parts) > 1 and len(row) > 1 and all(len(part) == len(row) for part in parts):
+                suspects.append((line, parts))
+        yield line, row
+    for (line, parts), (index, values) in itertools.product(suspects, seen.items()):
+        if len(values) <= _FEW_VALUES and all(part[index].strip() in values - {""} for part in parts):
+            fault = f"a quote is not closed until line {line + len(parts) - 1}, which makes one row of {len(parts)}"
+            raise _misquoted(Place(path, "line", line), fault, mark)
+
+
+def _misquoted(place: Place, fault: str, mark: str) -> UserError:
+    return UserError(f'{place}: {fault}. Put a text that holds {mark!r} or a quote in quotes, and write its own as "".')
+
+
+def _named(rows: Iterable[tuple[int, Cells]], names: Cells, path: Path, unit: str) -> Iterator[Row]:
+    """Without empty rows, and without the header where joined files repeat it."""
+    for number, row in rows:
+        if _filled(row) and (row != names or len(names) == 1 or names[0] == "1"):
+            yield Place(path, unit, number), dict(zip(names, row, strict=False))
+
+
+class Workbook:
+    """The one sheet of an Excel or OpenDocument file that holds the table. Formulas give their saved values."""
+
+    def __init__(self, path: Path, wanted: str | None, is_header: Callable[[Cells], bool]) -> None:
+        import python_calamine
+
+        try:
+            book = python_calamine.CalamineWorkbook.from_path(path)
+            names = [name for name in book.sheet_names if (wanted or name).casefold() == name.casefold()]
+            sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+        except (python_calamine.CalamineError, OSError) as error:
+            raise UserError(f"{path}: not a readable workbook ({error}). Save it again, with no password.") from None
+        tables = {}
+        for name, sheet in sheets.items():
+            rows = [(place.number, list(map(_as_typed, row))) for place, row in numbered(sheet, path)]
+            top = itertools.islice(((n, {"": cells}) for n, cells in rows if _filled(cells)), _HEADER_ROWS)
+            if header := _header(list(top), is_header):
+                tables[name] = header, rows
+        tables = {name: table for name, table in tables.items() if table[0].recognised} or tables
+        if len(tables) != 1:
+            problem = (
+                "several sheets hold a table" if tables else f"no sheet{f' {wanted!r}' * bool(wanted)} holds a table"
+            )
+            raise UserError(f"{path}: {problem}. Name one of {', '.join(map(repr, book.sheet_names))} with data.sheet.")
+        self._path = path
+        ((self.header, self._rows),) = tables.values()
+
+    def read(self, header: Header) -> Iterator[Row]:
+        return _named(self._rows[header.line :], header.cells, self._path, "row")
+
+
+def _as_typed(cell: Any) -> str:
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).replace("\r\n", "\n")

@@ -1,0 +1,117 @@
+"""What a config means: its data, its objective and its batches; and how this machine runs that."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jax.sharding import Mesh
+
+from plm_jax import hardware
+from plm_jax.config import Request
+from plm_jax.console import say
+from plm_jax.data.batches import Batches, Split, Stream
+from plm_jax.data.corpus import Corpus, open_corpus
+from plm_jax.data.dataset import Dataset
+from plm_jax.data.tokenizer import Tokenizer
+from plm_jax.errors import UserError
+from plm_jax.evaluate import Evaluator
+from plm_jax.folder import RunFolder
+from plm_jax.inference import Inference, TaskEvaluator
+from plm_jax.loop import Phase
+from plm_jax.models.architecture import Architecture
+from plm_jax.models.transformer import Compute
+from plm_jax.objective import Objective, resolve
+from plm_jax.optim import optimizer
+from plm_jax.origin import Origin, settle
+from plm_jax.settings import Config
+from plm_jax.sharding import make_mesh, put_batch
+from plm_jax.step import Trainer
+from plm_jax.tasks.setup import fitted_settings, open_dataset, with_defaults
+from plm_jax.tasks.task import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """All that a config means on any machine."""
+
+    config: Config
+    origin: Origin | None
+    corpus: Corpus | Dataset
+    objective: Objective
+    streams: list[dict[str, Stream]]  # for each of the config's `all_phases`
+
+    @property
+    def data_seed(self) -> int:
+        return (self.config.seed + (self.origin.stage(self.config) if self.origin else 0) * 0x9E3779B9) % 2**32
+
+    @property
+    def epochs_per_step(self) -> float:
+        firsts = [next(iter(streams.values())) for streams in self.streams]
+        shares = [share for share, _ in self.config.all_phases()]
+        return sum(share * first.batch_size / first.mix.epoch for share, first in zip(shares, firsts, strict=True))
+
+    @property
+    def steps(self) -> int:
+        return self.config.steps or math.ceil(round((self.config.epochs or 0) / self.epochs_per_step, 6)) or 1
+
+
+def set_up(request: Request, folder: RunFolder | None = None) -> Experiment:
+    config, origin, tokenizer = settle(request, folder)
+    kind, settings = resolve(config.objective)
+
+    def architecture(tokenizer: Tokenizer) -> Architecture:
+        size = tokenizer.vocabulary.size
+        return origin.architecture(config) if origin else Architecture.of(config.model, size, config.seq_len)
+
+    if issubclass(kind, Task):
+        if tokenizer is None:
+            raise UserError("Say which model to fine-tune, with init=. From random weights, give tokenizer.path.")
+        return set_up_task(dataclasses.replace(request, config=config), origin, tokenizer, architecture(tokenizer))
+    corpus = open_corpus(config.data, tokenizer or config.tokenizer)
+    say(corpus.describe())
+    objective = kind(settings, architecture(corpus.tokenizer), corpus.tokenizer.vocabulary, Compute())
+    streams = [objective.streams(corpus, own.seq_len, own.batch_size, train=True) for _, own in config.all_phases()]
+    return Experiment(config, origin, corpus, objective, streams)
+
+
+def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, arch: Architecture) -> Experiment:
+    """The config gains what follows from the data, such as the labels."""
+    config = request.config
+    kind, settings = resolve(config.objective)
+    assert issubclass(kind, Task)
+    dataset = open_dataset(kind, settings, config, tokenizer)
+    say(dataset.describe())
+    settings = fitted_settings(kind, settings, dataset, config, origin.model.config.objective if origin else {})
+    task = kind(settings, arch, tokenizer.vocabulary, Compute())
+    streams = task.streams(dataset, config.seq_len, config.batch_size, train=True)
+    config = with_defaults(config, request.origins, arch.width, streams["examples"].mix.epoch)
+    config = config.model_copy(update={"objective": config.objective | settings.model_dump(mode="json")})
+    return Experiment(config, origin, dataset, task, [streams])
+
+
+def lay_out(experiment: Experiment) -> tuple[Trainer, list[Phase]]:
+    """Decides how this machine runs the experiment."""
+    config, arch = experiment.config, experiment.objective.arch
+    mesh = make_mesh(config.hardware.fsdp)
+    compute = hardware.choose_compute(config, arch, train=True)
+    objective = experiment.objective.clone(compute=compute)
+    phases = []
+    for (_, own), steps, streams in zip(
+        config.all_phases(), config.phase_steps(experiment.steps), experiment.streams, strict=True
+    ):
+        batches = Batches(streams, experiment.data_seed)
+        split = hardware.choose_split(own, arch, compute, batches.usual_rows(steps), batches.row_tokens(own.seq_len))
+        phases.append(Phase(own, steps, batches, split, _evaluator(objective, experiment.corpus, own, split, mesh)))
+    example = put_batch(phases[0].batches.shuffled(1, phases[0].split), mesh)
+    trainer = Trainer(objective, optimizer(config.optimizer, compute.dtype, arch.layers), mesh, example)
+    return trainer, [phase for phase in phases if phase.steps]
+
+
+def _evaluator(
+    objective: Objective, corpus: Corpus | Dataset, config: Config, split: Split, mesh: Mesh
+) -> Callable[[Any], dict[str, float]]:
+    if isinstance(corpus, Corpus):
+        return Evaluator(objective, corpus, config, split, mesh)
+    assert isinstance(objective, Task)
+    return TaskEvaluator(Inference(objective, corpus.tokenizer, config, mesh), corpus.held_out, config.seq_len)

@@ -1,0 +1,45 @@
+"""One experiment under several seeds. Each is an ordinary run, so the same command resumes and skips finished ones."""
+
+import dataclasses
+import re
+import statistics
+from pathlib import Path
+
+from plm_jax import run
+from plm_jax.checkpoint import saved_score
+from plm_jax.config import Request
+from plm_jax.console import say
+from plm_jax.errors import UserError
+from plm_jax.files import write_record
+from plm_jax.folder import SEEDS, RunFolder
+from plm_jax.metrics import held_out_figures
+
+
+def train(request: Request) -> Path:
+    config = request.config
+    if config.seeds == 1:
+        return run.train(request)
+    out = Path(config.out).expanduser()
+    if out.is_file() or any(not re.fullmatch(rf"seed-\d+|{SEEDS}|\..*", path.name) for path in out.glob("*")):
+        raise UserError(f"{out} exists and does not hold the runs of several seeds. Choose another with out=.")
+    figures: dict[str, dict[str, float]] = {}
+    scores = {}
+    for seed in range(config.seed, config.seed + config.seeds):
+        name = f"seed-{seed}"
+        say(f"Seed {seed}, run {len(figures) + 1} of {config.seeds}")
+        own = config.model_copy(update={"out": str(out / name), "seed": seed % 2**32, "seeds": 1})
+        folder = RunFolder(run.train(dataclasses.replace(request, config=own)))
+        step = folder.best_step() or folder.last_step()
+        figures[name], score = held_out_figures(folder.path, step), saved_score(folder.checkpoints / str(step))
+        scores[name] = -figures[name].get("loss", 0) if score is None else score
+
+    values = {metric: [own[metric] for own in figures.values() if metric in own] for metric in figures[name]}
+    mean = {metric: statistics.mean(own) for metric, own in values.items()}
+    spread = {metric: statistics.stdev(own) for metric, own in values.items() if len(own) > 1}
+    best = max(scores, key=scores.__getitem__)
+    write_record(out / SEEDS, {"best": best, "mean": mean, "std": spread, "runs": figures})
+    say(f"Held out, mean and standard deviation over {config.seeds} seeds:")
+    for metric in spread:
+        say(f"  {metric:<16}{mean[metric]:.4f} ± {spread[metric]:.4f}")
+    say(f"As a model, {out} stands for its best run, {best}.")
+    return out

@@ -1,0 +1,183 @@
+"""A class, or any number of classes, for a text or a pair of texts."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import optax
+import scipy.special
+from jax.nn import one_hot
+from jaxtyping import Array
+
+from plm_jax.console import say
+from plm_jax.data.cells import as_list
+from plm_jax.data.columns import Needs
+from plm_jax.data.records import Record
+from plm_jax.errors import UserError
+from plm_jax.objective import Term, Terms, register
+from plm_jax.settings import Settings
+from plm_jax.tasks.labels import LabelNames, Labels, find_labels, key, label_name, tally
+from plm_jax.tasks.pieces import Piece
+from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, with_label
+
+_COLUMNS = (
+    "label labels",
+    "goldlabel class classes category categories target sentiment intent quality isduplicate y 标签 类别 分类",
+    "topic topics tag tags polarity emotion",
+)
+_SEPARATORS = re.compile(r"\s*[,;|，；、]\s*")
+_YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
+_POSITIVE = _YES | {
+    "+1",
+    "pos",
+    "positive",
+    "equivalent",
+    "duplicate",
+    "paraphrase",
+    "acceptable",
+    "entailment",
+    "spam",
+}
+
+
+class ClassifySettings(Settings):
+    labels: LabelNames | None = None
+    multi_label: bool | None = None
+    pair: bool | None = None
+    metric: Literal["accuracy", "f1", "macro_f1", "mcc", "loss"] | None = None
+
+
+@register("classify")
+class Classify(Task):
+    Settings: ClassVar[type[Settings]] = ClassifySettings
+    exported_as: ClassVar[str] = "ForSequenceClassification"
+
+    @classmethod
+    def needs(cls, settings: Any) -> Needs:
+        return Needs(_COLUMNS, pair=settings.pair, is_label=Labels(settings.labels or ()).__contains__)
+
+    @classmethod
+    def parse(cls, record: Record, *, labelled: bool) -> Record:
+        """The label becomes a name, which may be empty, or a list of names."""
+        label, where = record.label, record.where
+        if not labelled:
+            return record
+        if isinstance(label, dict):  # a column for each label
+            marks = {name: key(str(value).strip()) for name, value in label.items() if value is not None}
+            if odd := [name for name, mark in marks.items() if mark not in _YES | _NO]:
+                raise UserError(f"{where}: {odd[0]} is {str(label[odd[0]])[:40]!r}. Columns of labels hold 0 or 1.")
+            return with_label(record, [name for name, mark in marks.items() if mark in _YES])
+        if (names := as_list(label)) is not None:
+            return with_label(record, [label_name(name, where) for name in names])
+        return with_label(record, "" if label is None or not str(label).strip() else label_name(label, where))
+
+    @classmethod
+    def fit(cls, settings: Any, records: Sequence[Record], earlier: Section) -> dict[str, Any]:
+        multi_label = _is_multi_label(records) if settings.multi_label is None else settings.multi_label
+        names = [name for record in records for name in _names(record, multi_label)]
+        labels = settings.labels or find_labels(names, earlier.get("labels"))
+        if not settings.labels:
+            _check_classes(labels, len(names), records[0].where.file)
+        if multi_label and settings.metric == "mcc":
+            raise UserError("objective.metric=mcc is not defined for several labels to a text. Choose f1.")
+        say(f"Labels        {tally(names, labels)}" + "; any number to a text" * multi_label)
+        pair = records[0].text_pair is not None
+        return {
+            "labels": labels,
+            "multi_label": multi_label,
+            "pair": pair,
+            "metric": "f1" if multi_label else "accuracy",
+        }
+
+    @classmethod
+    def stratum(cls, record: Record) -> Any:
+        return key(record.label) if isinstance(record.label, str) else tuple(sorted(map(key, record.label)))
+
+    @property
+    def outputs(self) -> int:
+        return len(self.settings.labels)
+
+    def targets(self, records: Sequence[Record]) -> np.ndarray:
+        """Each record's label numbers, filled up with -1."""
+        labels, multi_label = Labels(self.settings.labels), self.settings.multi_label
+        own = [sorted({labels.index(name, each.where) for name in _names(each, multi_label)}) for each in records]
+        most = max(1, *map(len, own))
+        return np.array([numbers + [-1] * (most - len(numbers)) for numbers in own], np.int32)
+
+    def terms(self, logits: Array, fields: DeviceFields) -> Terms:
+        if self.settings.multi_label:
+            wanted = one_hot(fields["targets"], self.outputs).sum(axis=-2)
+            losses = optax.sigmoid_binary_cross_entropy(logits, wanted).mean(axis=-1)
+        else:
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, fields["targets"][..., 0])
+        return {"classify": Term.over(losses, fields["present"])}
+
+    def predict(
+        self, records: Sequence[Record], pieces: list[list[Piece]], outputs: list[list[np.ndarray]]
+    ) -> list[Prediction]:
+        names, logits = self.settings.labels, np.array([own[0] for own in outputs], np.float64)
+        if self.settings.multi_label:
+            scores, labels = (
+                scipy.special.expit(logits),
+                [[names[i] for i in np.flatnonzero(row > 0)] for row in logits],
+            )
+        else:
+            scores, labels = scipy.special.softmax(logits, axis=1), [names[index] for index in logits.argmax(axis=1)]
+        return [
+            {"label": label, "scores": dict(zip(names, row, strict=True))}
+            for label, row in zip(labels, scores.round(6).tolist(), strict=True)
+        ]
+
+    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
+        from sklearn import metrics
+
+        gold, names = self.targets(records), self.settings.labels
+        found = self.targets([with_label(r, p["label"]) for r, p in zip(records, predictions, strict=True)])
+        if self.settings.multi_label:
+            gold, found = (np.array([np.isin(range(len(names)), row) for row in side]) for side in (gold, found))
+            main: dict[str, Any] = {"average": "micro"}
+            seen = np.flatnonzero((gold | found).any(axis=0)).tolist() or [0]
+        else:
+            gold, found = gold[:, 0], found[:, 0]
+            positive = [index for index, name in enumerate(names) if key(name) in _POSITIVE]
+            main = {"pos_label": positive[0]} if (len(names), len(positive)) == (2, 1) else {"average": "macro"}
+            seen = np.union1d(gold, found).tolist()
+        figures = {
+            "accuracy": metrics.accuracy_score(gold, found),
+            "f1": metrics.f1_score(gold, found, zero_division=0, **main),
+            "macro_f1": metrics.f1_score(gold, found, labels=seen, average="macro", zero_division=0),
+        }
+        if not self.settings.multi_label:
+            figures["mcc"] = metrics.matthews_corrcoef(gold, found) if len(seen) > 1 else 0
+        return {name: float(value) for name, value in figures.items()}
+
+
+def _names(record: Record, multi_label: bool) -> list[str]:
+    label = record.label
+    if multi_label:
+        return label if isinstance(label, list) else list(filter(None, _SEPARATORS.split(label)))
+    if isinstance(label, list) and len(label) != 1:
+        raise UserError(f"{record.where}: {len(label)} labels, where one is needed. See objective.multi_label.")
+    return label if isinstance(label, list) else [label_name(label, record.where)]
+
+
+def _is_multi_label(records: Sequence[Record]) -> bool:
+    """`a, b` is two labels if `a` or `b` is also found in other company."""
+    if any(isinstance(record.label, list) and len(record.label) != 1 for record in records):
+        return True
+    values = {key(record.label) for record in records if isinstance(record.label, str)}
+    parts = [set(_SEPARATORS.split(value)) for value in values]
+    return any(len(own) > 1 and not own.isdisjoint(values) and not all(map(str.isdecimal, own)) for own in parts)
+
+
+def _check_classes(labels: Sequence[str], examples: int, file: object) -> None:
+    if len(labels) < 2:
+        raise UserError(f"{file} has only the label {''.join(labels)!r}. Name the right column with data.label.")
+    fractions = sum(bool(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", name)) for name in labels)
+    if len(labels) > 0.8 * max(examples, 20) or fractions > max(10, math.ceil(len(labels) / 2)):
+        raise UserError(
+            f"{file} has {len(labels):,} labels for {examples:,} examples, such as {labels[-1][:40]!r}. Name the "
+            "right column with data.label, use `regress` for numbers, or list them in objective.labels."
+        )

@@ -1,0 +1,74 @@
+"""Label names. They are matched by name and never by order, whatever the case, and 1.0 is 1."""
+
+import collections
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import pydantic
+
+from plm_jax.console import say
+from plm_jax.data.cells import as_text
+from plm_jax.errors import UserError
+
+
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
+    if len(set(names)) < len(names) or not names:
+        raise ValueError("list each label once")
+    return names
+
+
+LabelNames = Annotated[tuple[str, ...], pydantic.AfterValidator(_distinct)]
+
+
+def label_name(value: Any, where: object) -> str:
+    if isinstance(value, list | dict):
+        raise UserError(f"{where}: expected a label, found {str(value)[:40]}. Name the right column with data.label.")
+    if not (name := as_text(value, where).strip()):
+        raise UserError(f"{where}: the label is empty. Fill it in, or remove the record.")
+    return name.lower() if isinstance(value, bool) else name
+
+
+@functools.lru_cache(2**16)
+def key(name: str) -> str:
+    """transformers calls unnamed labels LABEL_0, LABEL_1 and so on."""
+    return re.sub(r"^(?:label_)?(-?\d+)(?:\.0+)?$", r"\1", name.casefold())
+
+
+def find_labels(names: Iterable[str], earlier: Sequence[str] | None) -> tuple[str, ...]:
+    """Each in its commonest spelling. A starting model with the same labels keeps its order, and so its head."""
+    spellings = collections.defaultdict(list)
+    for name, _ in collections.Counter(names).most_common():
+        spellings[key(name)].append(name)
+    for own in [own for own in spellings.values() if len(own) > 1][:5]:
+        say(f"{' and '.join(map(repr, own))} are one label. To keep them apart, list all labels in objective.labels.")
+    if earlier and sorted(map(key, earlier)) == sorted(spellings):
+        return tuple(earlier)
+    by_number = sorted(spellings, key=lambda name: (int(name) if re.fullmatch(r"-?\d{1,18}", name) else 0, name))
+    return tuple(spellings[name][0] for name in by_number)
+
+
+def tally(names: Iterable[str], labels: Sequence[str]) -> str:
+    counts = collections.Counter(map(key, names))
+    listed = ", ".join(f"{label} {counts[key(label)]:,}" for label in labels[:20])
+    return f"{len(labels):,} in all: {listed}" + ", ..." * (len(labels) > 20)
+
+
+class Labels:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+        self._exact = {name: index for index, name in enumerate(names)}
+        self._loose = {key(name): index for index, name in enumerate(names)}
+
+    def __contains__(self, name: str) -> bool:
+        return key(name) in self._loose
+
+    def index(self, name: str, where: object) -> int:
+        if (index := self._exact.get(name, self._loose.get(key(name)))) is None:
+            listed = ", ".join(map(repr, self._names[:20])) + ", ..." * (len(self._names) > 20)
+            raise UserError(
+                f"{where}: the label {name[:40]!r} is not among the model's, which are {listed}. Mend it, or set "
+                "objective.labels: in training to all labels, and later to your names for the model's, in its order."
+            )
+        return index

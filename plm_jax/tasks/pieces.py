@@ -1,0 +1,90 @@
+"""Records as network inputs, and those as packed training batches."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from plm_jax.data.batches import Fields, Mix, Picks
+from plm_jax.data.packing import Example, Layout, PackedStream, pack
+from plm_jax.data.tokenizer import Tokens, Vocabulary
+from plm_jax.errors import UserError
+from plm_jax.hashing import fold, root
+
+_STRATA = 16
+_TRIAL_EXAMPLES = 1024
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Piece:
+    """One input of the network. A record is one piece, or a long one several."""
+
+    fields: Fields  # `ids`, and other arrays with an entry for each token
+    facts: dict[str, Any]  # NumPy values, such as its label
+    truncated: bool = False
+    usable: bool = True  # for training
+    note: Any = None  # for turning its outputs into a prediction
+
+    def __len__(self) -> int:
+        return len(self.fields["ids"])
+
+    def example(self, seed: int = 0) -> Example:
+        return Example(len(self), lambda: self.fields, self.facts | {"seeds": seed})
+
+
+def room(vocabulary: Vocabulary, seq_len: int, *, pair: bool) -> int:
+    """For the tokens of the text."""
+    if (free := seq_len - 2 - pair * vocabulary.pair_separators) < 2:
+        raise UserError(f"seq_len={seq_len} has no room for a pair of texts. Raise it.")
+    return free
+
+
+def framed(vocabulary: Vocabulary, first: Tokens, second: Tokens | None = None) -> Fields:
+    """`[CLS] first [SEP]`, and then `second [SEP]` with token type 1."""
+    rest = [] if second is None else [vocabulary.sep] * (vocabulary.pair_separators - 1) + second.tolist()
+    ids = np.array(
+        [vocabulary.cls, *first.tolist(), vocabulary.sep, *rest, *[vocabulary.sep] * (second is not None)], "i4"
+    )
+    return {"ids": ids, "types": (np.arange(len(ids)) > len(first) + 1).astype(np.int8)}
+
+
+def fitted(vocabulary: Vocabulary, seq_len: int, first: Tokens, second: Tokens | None) -> tuple[Fields, bool]:
+    """Framed, and whether tokens were dropped. They go from the end of the longer text, as in transformers."""
+    free = room(vocabulary, seq_len, pair=second is not None)
+    if second is None:
+        return framed(vocabulary, first[:free]), len(first) > free
+    shorter = min(len(first), len(second), free // 2)
+    keep = free - shorter if len(first) > len(second) else shorter
+    return framed(vocabulary, first[:keep], second[: free - min(keep, len(first))]), len(first) + len(second) > free
+
+
+def layout_like(piece: Piece, seq_len: int, per_row: int) -> Layout:
+    tokens = {name: np.zeros(array.shape[1:], array.dtype) for name, array in piece.fields.items()}
+    facts = {name: np.dtype((fact.dtype, fact.shape)) for name, fact in piece.facts.items()}
+    return Layout(seq_len, per_row, tokens, facts | {"seeds": np.dtype(np.uint32)})
+
+
+def training_stream(pieces: Sequence[Piece], batch_size: int, width: int) -> PackedStream:
+    """Each batch takes equal shares of short and long pieces, so all have about as many tokens, and fill one shape."""
+    lengths = np.array([len(piece) for piece in pieces])
+    strata = np.array_split(np.argsort(lengths, kind="stable"), max(1, min(_STRATA, batch_size, len(pieces) // 64)))
+    sizes = list(map(len, strata))
+
+    def draw(picks: Picks) -> list[Example]:
+        chosen = zip(picks.source.tolist(), picks.example.tolist(), picks.seeds.tolist(), strict=True)
+        return [pieces[strata[stratum][index]].example(seed) for stratum, index, seed in chosen]
+
+    layout = layout_like(pieces[0], *_cheapest_rows([lengths[stratum] for stratum in strata], batch_size, width))
+    return PackedStream(batch_size=batch_size, mix=Mix(sizes, sizes, len(pieces)), draw=draw, layout=layout)
+
+
+def _cheapest_rows(strata: list[np.ndarray], batch_size: int, width: int) -> tuple[int, int]:
+    """A row's length and its most examples. Long rows pack more tightly, and cost more attention."""
+    dice = fold(root(0), np.arange(max(1, _TRIAL_EXAMPLES // batch_size) * batch_size)).tolist()
+    drawn = [int((own := strata[place % len(strata)])[die % len(own)]) for place, die in enumerate(dice)]
+    batches = [drawn[start : start + batch_size] for start in range(0, len(drawn), batch_size)]
+    shortest = math.ceil(strata[-1][-1] / 8) * 8
+    shapes = [(length, math.ceil(2 * length / np.mean(drawn))) for length in range(shortest, shortest + 136, 8)]
+    return min(shapes, key=lambda shape: max(len(pack(b, *shape)) for b in batches) * shape[0] * (2 * width + shape[0]))

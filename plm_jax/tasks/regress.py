@@ -1,0 +1,77 @@
+"""A number for a text or a pair. The network learns it in standard units, so the rate suits prices and scores alike."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import pydantic
+from jaxtyping import Array
+
+from plm_jax.data.cells import as_number
+from plm_jax.data.columns import Needs
+from plm_jax.data.records import Record
+from plm_jax.errors import UserError
+from plm_jax.objective import Term, Terms, register
+from plm_jax.settings import Settings
+from plm_jax.tasks.pieces import Piece
+from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, with_label
+from plm_jax.transfer import Weights
+
+_COLUMNS = ("label labels score", "value target rating stars similarity similarityscore relatednessscore y 分数 评分")
+
+
+class RegressSettings(Settings):
+    mean: float | None = None
+    scale: pydantic.PositiveFloat | None = None
+    pair: bool | None = None
+    metric: Literal["pearson", "spearman", "rmse", "loss"] = "loss"
+
+
+@register("regress")
+class Regress(Task):
+    Settings: ClassVar[type[Settings]] = RegressSettings
+    exported_as: ClassVar[str] = "ForSequenceClassification"
+
+    @classmethod
+    def needs(cls, settings: Any) -> Needs:
+        return Needs(_COLUMNS, pair=settings.pair)
+
+    @classmethod
+    def parse(cls, record: Record, *, labelled: bool) -> Record:
+        return with_label(record, as_number(record.label, record.where)) if labelled else record
+
+    @classmethod
+    def fit(cls, settings: Any, records: Sequence[Record], earlier: Section) -> dict[str, Any]:
+        values = np.array([record.label for record in records])
+        if values.min() == values.max():
+            raise UserError(f"{records[0].where.file} has only the value {values[0]:g}. Check data.label.")
+        return {"mean": float(values.mean()), "scale": float(values.std()), "pair": records[0].text_pair is not None}
+
+    def targets(self, records: Sequence[Record]) -> np.ndarray:
+        return ((np.array([each.label for each in records]) - self.settings.mean) / self.settings.scale).astype("f4")
+
+    def terms(self, logits: Array, fields: DeviceFields) -> Terms:
+        return {"regress": Term.over((logits[..., 0] - fields["targets"]) ** 2, fields["present"])}
+
+    def predict(
+        self, records: Sequence[Record], pieces: list[list[Piece]], outputs: list[list[np.ndarray]]
+    ) -> list[Prediction]:
+        return [{"value": self.settings.mean + self.settings.scale * float(own[0][0])} for own in outputs]
+
+    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
+        from scipy import stats
+
+        gold, found = np.array([(r.label, p["value"]) for r, p in zip(records, predictions, strict=True)]).T
+        varies = np.ptp(gold) > 0 and np.ptp(found) > 0
+        return {
+            "pearson": float(stats.pearsonr(gold, found).statistic) if varies else 0.0,
+            "spearman": float(stats.spearmanr(gold, found).statistic) if varies else 0.0,
+            "rmse": float(np.sqrt(np.mean((gold - found) ** 2))),
+        }
+
+    def exported(self, weights: Weights) -> tuple[Weights, dict[str, Any]]:
+        """The output layer takes the units over."""
+        (weights, section), scale = super().exported(weights), np.float32(self.settings.scale)
+        bias = weights["classifier/bias"] * scale + np.float32(self.settings.mean)
+        weights |= {"classifier/kernel": weights["classifier/kernel"] * scale, "classifier/bias": bias}
+        return weights, section | {"mean": 0, "scale": 1}

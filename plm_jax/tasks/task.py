@@ -1,0 +1,164 @@
+"""What a task is: an objective that reads labelled records, and turns its outputs into predictions and scores."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from plm_jax.console import say
+from plm_jax.data.batches import Stream
+from plm_jax.data.columns import Needs
+from plm_jax.data.dataset import Dataset, same_input
+from plm_jax.data.records import Record
+from plm_jax.data.tokenizer import Tokenizer
+from plm_jax.errors import UserError
+from plm_jax.models.heads import Transform, segment_means
+from plm_jax.models.layers import Dense, dropout
+from plm_jax.models.transformer import Encoder, pick
+from plm_jax.objective import Batch, Objective, Terms
+from plm_jax.objectives.masking import Examples
+from plm_jax.tasks.pieces import Piece, fitted, training_stream
+from plm_jax.transfer import Weights
+
+Prediction = dict[str, Any]
+DeviceFields = Mapping[str, Array]
+Section = Mapping[str, Any]  # a config's `objective`
+
+
+class Task(Objective):
+    """The heads are those of transformers, so that every task exports. A record without a label has no facts."""
+
+    exported_as: ClassVar[str]  # how the name of transformers' class ends
+    per_token: ClassVar[bool] = False  # or an output for each piece
+
+    # Before there is a network.
+
+    @classmethod
+    def needs(cls, settings: Any) -> Needs:
+        raise NotImplementedError
+
+    @classmethod
+    def parse(cls, record: Record, *, labelled: bool) -> Record:
+        """Checks a record, and brings it into one form."""
+        return record
+
+    @classmethod
+    def fit(cls, settings: Any, records: Sequence[Record], earlier: Section) -> dict[str, Any]:
+        """Values for the settings that follow from the data. `earlier` are those of a starting model of this task."""
+        return {}
+
+    @classmethod
+    def stratum(cls, record: Record) -> Any:
+        """Held-out records are taken evenly from each."""
+        return 0
+
+    @classmethod
+    def group(cls, record: Record) -> str:
+        """Records of one group are all held out, or none."""
+        return same_input(record)
+
+    # On the host.
+
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer, seq_len: int) -> list[list[Piece]]:
+        firsts = tokenizer.encode_texts([record.text for record in records])
+        seconds = iter(tokenizer.encode_texts([each.text_pair for each in records if each.text_pair is not None]))
+        inputs = (
+            fitted(self.vocabulary, seq_len, first, None if record.text_pair is None else next(seconds))
+            for record, first in zip(records, firsts, strict=True)
+        )
+        targets = self.targets(records) if records[0].label is not None else [None] * len(records)
+        return [
+            [Piece(fields, {} if target is None else {"targets": target}, truncated)]
+            for (fields, truncated), target in zip(inputs, targets, strict=True)
+        ]
+
+    def targets(self, records: Sequence[Record]) -> Any:
+        """An array with an entry for each record."""
+        raise NotImplementedError
+
+    def predict(
+        self, records: Sequence[Record], pieces: list[list[Piece]], outputs: list[list[np.ndarray]]
+    ) -> list[Prediction]:
+        raise NotImplementedError
+
+    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
+        raise NotImplementedError
+
+    def rank(self, figures: Mapping[str, float]) -> float | None:
+        if (value := figures.get(self.settings.metric)) is None:
+            return None
+        return -value if self.settings.metric in ("loss", "rmse") else value
+
+    def streams(self, corpus: Dataset, seq_len: int, batch_size: int, *, train: bool) -> dict[str, Stream]:
+        encoded = self.encode(corpus.train, corpus.tokenizer, seq_len)
+        say(f"Inputs        {describe(encoded, seq_len)}")
+        if not (pieces := [piece for own in encoded for piece in own if piece.usable]):
+            raise UserError(f"{corpus.train[0].where}: this record cannot be learned from, and nor can any other.")
+        return {"examples": training_stream(pieces, batch_size, self.arch.width)}
+
+    def inherit(self, weights: Weights, earlier: Section, name: str) -> Weights:
+        """An output layer is kept only if its outputs mean the same."""
+        labels = getattr(self.settings, "labels", None)
+        if earlier["name"] != name or list(labels or ()) != list(earlier.get("labels") or ()):
+            weights = {key: array for key, array in weights.items() if not key.startswith("classifier/")}
+        if self.arch.pre_norm:  # ModernBERT's heads share this part
+            shared = (key for key in weights if key.startswith(("token_head/dense", "token_head/norm")))
+            weights = {key.replace("token_head", "transform"): weights[key] for key in shared} | weights
+        return weights
+
+    def exported(self, weights: Weights) -> tuple[Weights, dict[str, Any]]:
+        """The weights that it uses, and its `objective` settings that must travel with them."""
+        used = ("backbone/", "classifier/", "transform/", *["pooler/"] * (not self.per_token))
+        return {key: array for key, array in weights.items() if key.startswith(used)}, self.settings.model_dump()
+
+    # On the device.
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    def setup(self) -> None:
+        self.backbone = Encoder(self.arch, self.compute)
+        self.transform = Transform(self.arch, self.compute)
+        self.pooler = Dense(self.arch.width, bias=True)
+        self.classifier = Dense(self.outputs, bias=True)
+
+    def __call__(self, batch: Batch, *, train: bool, progress: Array) -> Terms:
+        return self.terms(self.logits(batch["examples"], train=train), batch["examples"])
+
+    def logits(self, fields: DeviceFields, *, train: bool) -> Float[Array, "B L_or_K outputs"]:
+        arch, segments, starts = self.arch, fields["segments"], fields["starts"]
+        seeds = Examples.packed(fields["seeds"], segments).token_seeds("dropout") if train else None
+        takes_first = not self.per_token and not (arch.pre_norm and arch.mean_pooling)
+        picked = starts if takes_first else None
+        x = self.backbone(fields["ids"], segments, types=fields["types"], seeds=seeds, picked=picked)
+        if not self.per_token:
+            x = x if takes_first else segment_means(x, segments, starts.shape[1])
+            seeds = None if seeds is None else pick(seeds, starts)
+        if arch.pre_norm:
+            x = self.transform(x)
+        elif not self.per_token:
+            x = self.pooler(x).astype(jnp.float32)
+            x = jnp.tanh(x) if arch.pooler_activation == "tanh" else jnp.maximum(x, 0)
+        return self.classifier(dropout(x.astype(jnp.float32), arch.dropout, seeds, "classifier"))
+
+    def terms(self, logits: Array, fields: DeviceFields) -> Terms:
+        raise NotImplementedError
+
+
+def describe(encoded: list[list[Piece]], seq_len: int) -> str:
+    counts = {
+        f"truncated to seq_len={seq_len}": sum(any(piece.truncated for piece in own) for own in encoded),
+        "split into windows": sum(len(own) > 1 for own in encoded) or None,
+        "not learned from, as no answer is in the context": sum(not own[0].usable for own in encoded) or None,
+    }
+    tokens = sum(len(piece) for own in encoded for piece in own)
+    notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count is not None)
+    return f"{tokens / len(encoded):,.0f} tokens on average; of {len(encoded):,} examples, {notes}"
+
+
+def with_label(record: Record, label: Any) -> Record:
+    return dataclasses.replace(record, label=label)
