@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "model" in metafunc.fixturenames:
-        small = ["bert", "roberta", "xlm-roberta", "modernbert"]
+        small = ["bert", "roberta", "xlm-roberta", "modernbert", "distilbert"]
         full = ["bert-base-uncased", "bert-base-chinese", "roberta-base", "xlm-roberta-base"]
         full += ["answerdotai/ModernBERT-base", "sentence-transformers/all-MiniLM-L6-v2"]
         metafunc.parametrize(
@@ -37,10 +37,12 @@ def model(request, tmp_path_factory):
 
     family, folder = request.param, tmp_path_factory.mktemp(request.param)
     source = {"bert": "google-bert/bert-base-uncased", "xlm-roberta": "FacebookAI/xlm-roberta-base"}
+    source["distilbert"] = source["bert"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(source.get(family, "FacebookAI/roberta-base"))
     ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("pad", "bos", "eos")}
     sizes = {"num_hidden_layers": 4, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48}
     own = {
+        "distilbert": {"max_position_embeddings": 64, "hidden_dim": 48},
         "bert": {"max_position_embeddings": 64},
         "modernbert": {"max_position_embeddings": 64, "local_attention": 8, "cls_token_id": 0, "sep_token_id": 2},
     }.get(family, {"max_position_embeddings": 66, "type_vocab_size": 1})

@@ -28,7 +28,7 @@ from plm_jax.settings import Config
 from plm_jax.sharding import make_mesh, put_batch
 from plm_jax.step import Trainer
 from plm_jax.tasks.setup import fitted_settings, open_dataset, with_defaults
-from plm_jax.tasks.task import Task
+from plm_jax.tasks.task import Task, describe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Experiment:
     config: Config
     origin: Origin | None
     corpus: Corpus | Dataset
+    arch: Architecture  # of the model that results; the objective's may have a smaller word table
     objective: Objective
     streams: list[dict[str, Stream]]  # for each of the config's `all_phases`
 
@@ -72,7 +73,7 @@ def set_up(request: Request, folder: RunFolder | None = None) -> Experiment:
     say(corpus.describe())
     objective = kind(settings, architecture(corpus.tokenizer), corpus.tokenizer.vocabulary, Compute())
     streams = [objective.streams(corpus, own.seq_len, own.batch_size, train=True) for _, own in config.all_phases()]
-    return Experiment(config, origin, corpus, objective, streams)
+    return Experiment(config, origin, corpus, objective.arch, objective, streams)
 
 
 def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, arch: Architecture) -> Experiment:
@@ -84,10 +85,19 @@ def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, a
     say(dataset.describe())
     settings = fitted_settings(kind, settings, dataset, config, origin.model.config.objective if origin else {})
     task = kind(settings, arch, tokenizer.vocabulary, Compute())
-    streams = task.streams(dataset, config.seq_len, config.batch_size, train=True)
+    train, held_out = (
+        task.encode(own, tokenizer, config.seq_len) if own else [] for own in (dataset.train, dataset.held_out)
+    )
+    for title, encoded in ("Training", train), ("Held out", held_out):
+        if encoded:
+            say(f"{title:<14}{describe(encoded, config.seq_len)}")
+    if not any(own[0].usable for own in train):
+        raise UserError(f"{dataset.train[0].where}: no answer is in its context, here or further on. Check data.label.")
+    task = task.narrowed(train + held_out) if config.init else task
+    streams = task.streams(train, config.seq_len, config.batch_size, train=True)
     config = with_defaults(config, request.origins, arch.width, streams["examples"].mix.epoch)
     config = config.model_copy(update={"objective": config.objective | settings.model_dump(mode="json")})
-    return Experiment(config, origin, dataset, task, [streams])
+    return Experiment(config, origin, dataset, arch, task, [streams])
 
 
 def lay_out(experiment: Experiment) -> tuple[Trainer, list[Phase]]:
@@ -114,4 +124,4 @@ def _evaluator(
     if isinstance(corpus, Corpus):
         return Evaluator(objective, corpus, config, split, mesh)
     assert isinstance(objective, Task)
-    return TaskEvaluator(Inference(objective, corpus.tokenizer, config, mesh), corpus.held_out, config.seq_len)
+    return TaskEvaluator(Inference(objective, corpus.tokenizer, config, mesh), corpus.held_out)

@@ -22,7 +22,7 @@ from plm_jax.settings import Config
 from plm_jax.sharding import put_batch
 from plm_jax.step import micro_batch
 from plm_jax.tasks.pieces import Piece, layout_like
-from plm_jax.tasks.task import Prediction, Task, describe
+from plm_jax.tasks.task import Prediction, Task
 
 _CHUNK = 4096  # records that are in memory at once
 _SHORT = 128  # tokens; a few long texts must not make every row long
@@ -103,18 +103,16 @@ class Inference:
 class TaskEvaluator:
     """The loss and the task's metrics. Every record counts once."""
 
-    def __init__(self, inference: Inference, records: Sequence[Record], seq_len: int) -> None:
+    def __init__(self, inference: Inference, records: Sequence[Record]) -> None:
         self._inference, self._records = inference, records
-        self._encoded = inference.encode(records) if records else []
-        if records:
-            say(f"Held out      {describe(self._encoded, seq_len)}")
+        self.encoded = inference.encode(records) if records else []
 
     def __call__(self, params: Any) -> dict[str, float]:
         if not self._records:
             return {}
         task = self._inference.task
         with progress("Evaluating", 1000) as advance:
-            outputs, terms = self._inference.run(params, self._encoded, lambda share: advance(int(share * 1000), ""))
+            outputs, terms = self._inference.run(params, self.encoded, lambda share: advance(int(share * 1000), ""))
         if not math.isfinite(loss := summarize(terms)["loss"]):
             return {"loss": loss}
-        return {"loss": loss} | task.score(self._records, task.predict(self._records, self._encoded, outputs))
+        return {"loss": loss} | task.score(self._records, task.predict(self._records, self.encoded, outputs))

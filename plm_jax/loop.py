@@ -108,8 +108,8 @@ class Loop:
     def _diverged(self, step: int, what: str) -> TrainingError:
         return TrainingError(
             f"At step {step:,} {what} not finite, so the run stopped and that step was not saved. Lower optimizer.lr "
-            f"or set optimizer.clip. To go on from the last checkpoint, give a new out=, and branch={self.config.out} "
-            "in place of any init=."
+            "or set optimizer.clip, and give a new out=. Pre-training can go on from its last checkpoint, with "
+            f"branch={self.config.out} in place of any init=."
         )
 
 

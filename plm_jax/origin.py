@@ -50,6 +50,8 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
         raise UserError("Say how long to train, with steps= or epochs=.")
     if not config.data.train:
         raise UserError("Say what to train on: data.train=FILE, FOLDER, 'GLOB' or tfds:NAME.")
+    if is_task and config.branch:
+        raise UserError("A task starts from weights alone. Give init= in place of branch=.")
     own = folder.path if folder and folder.last_step() else None
     if (name := own or config.init or config.branch) is None:
         Architecture.of(config.model, config.tokenizer.vocab_size, config.seq_len).check_length(config.seq_len)

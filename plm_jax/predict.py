@@ -15,6 +15,7 @@ from flax.traverse_util import unflatten_dict
 
 from plm_jax import hardware
 from plm_jax.config import flatten, nest
+from plm_jax.console import say
 from plm_jax.data.columns import Needs
 from plm_jax.data.corpus import Corpus, open_corpus
 from plm_jax.data.dataset import HELD_OUT
@@ -32,7 +33,7 @@ from plm_jax.settings import Config, Data, Reading, Source, parse
 from plm_jax.sharding import make_mesh, shardings, with_placement
 from plm_jax.tasks.embed import Embed, EmbedSettings
 from plm_jax.tasks.setup import read_labelled, records_of
-from plm_jax.tasks.task import Prediction, Task
+from plm_jax.tasks.task import Prediction, Task, describe
 
 _USE_KEYS = ("seq_len", "hardware.", *(f"data.{name}" for name in Reading.model_fields))
 _USE_KEYS += tuple(f"objective.{name}" for name in ("name", "labels", "unanswerable", "longest_answer", "overlap"))
@@ -153,7 +154,11 @@ class Model:
             records = records_of(read_labelled(type(task), self._source(given), needs))
         else:
             records = [task.parse(record, labelled=True) for record in in_memory(given, self.config.data, needs)]
-        return TaskEvaluator(self._inference(task, self.config), records, self.config.seq_len)(self.params)
+        if not records:
+            raise UserError("There are no records to evaluate on.")
+        evaluator = TaskEvaluator(self._inference(task, self.config), records)
+        say(describe(evaluator.encoded, self.config.seq_len))
+        return evaluator(self.params)
 
     def _evaluate_text(self, text: Input | None) -> dict[str, float]:
         config, saved = self.config, self._saved

@@ -27,6 +27,8 @@ def _request(config: Config) -> Request | None:
     if probe == type(probe)():
         return None
     files = {f"data.{key}": path for key, path in (("train", probe.train), ("eval", probe.eval)) if path}
+    if issubclass(resolve({"name": config.objective.get("name", "mlm")})[0], Task):
+        raise UserError("A probe is for pre-training. Leave out the probe settings.")
     request = load_config(probe.task, files | {"init": None, "steps": probe.steps})
     if not request.config.data.train:
         raise UserError("Say which labelled file to probe with: probe.train=FILE.")
@@ -48,7 +50,7 @@ def with_probe(experiment: Experiment, phases: list[Phase]) -> list[Phase]:
     if (request := _request(experiment.config)) is None:
         return phases
     say("For the probe:")
-    task = set_up_task(request, None, experiment.corpus.tokenizer, experiment.objective.arch)
+    task = set_up_task(request, None, experiment.corpus.tokenizer, experiment.arch)
     trainer, (own,) = lay_out(task)
 
     def probe(params: Any) -> dict[str, float]:

@@ -35,7 +35,7 @@ def train(request: Request) -> Path:
         experiment = set_up(request, folder)
         config, corpus, steps = experiment.config, experiment.corpus, experiment.steps
         columns = corpus.columns if isinstance(corpus, Dataset) else {}
-        record = Record(config, experiment.objective.arch, corpus.identity(), steps, corpus.unigram_loss(), columns)
+        record = Record(config, experiment.arch, corpus.identity(), steps, corpus.unigram_loss(), columns)
         start, record = place_in_history(experiment.origin, record, request)
         if start == steps:
             say(f"{folder.path} has finished its {steps:,} steps. Give more steps to extend it.")

@@ -18,7 +18,7 @@ from plm_jax.hub.heads import read_task
 from plm_jax.hub.weights import import_weights
 from plm_jax.models.architecture import Architecture
 from plm_jax.settings import Config
-from plm_jax.transfer import Weights
+from plm_jax.transfer import Weights, with_all_words
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -42,7 +42,7 @@ class Saved:
     def weights(self) -> Weights:
         """All of them, on the host: for a run, also the heads that it inherited and had no use for."""
         if self.run:
-            return self.run.carried() | read_params(self.location)
+            return with_all_words(self.run.carried() | read_params(self.location))
         assert self.published
         return import_weights(self.location, self.published, self.arch, self.name)
 

@@ -13,6 +13,7 @@ from plm_jax.errors import UserError
 Weights = dict[str, np.ndarray]  # flat, keyed by paths such as `pooler/kernel`
 
 WORD_TABLE, WORD_BIAS = "backbone/embeddings/words/embedding", "token_head/bias"
+_ALL_WORDS, _OWN_IDS = "all_words/table", "all_words/own_ids"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,21 @@ def check_shapes(found: dict[str, tuple[int, ...]], needed: dict[str, tuple[int,
     if unfit := [name for name, shape in needed.items() if found.get(name) != shape]:
         listed = "; ".join(f"{name} is {found.get(name, 'missing')}, not {needed[name]}" for name in unfit[:5])
         raise UserError(f"{origin} does not fit its architecture in {len(unfit)} weights: {listed}.")
+
+
+def with_some_words(weights: Weights, ids: np.ndarray) -> Weights:
+    """The word table keeps these rows. The whole one becomes a head that nothing uses, and so stays in the run."""
+    return weights | {WORD_TABLE: weights[WORD_TABLE][ids], _ALL_WORDS: weights[WORD_TABLE], _OWN_IDS: ids}
+
+
+def with_all_words(weights: Weights) -> Weights:
+    """Undoes `with_some_words`, with the rows as they are now."""
+    if _ALL_WORDS not in weights:
+        return weights
+    weights = dict(weights)
+    table = weights.pop(_ALL_WORDS).copy()
+    table[weights.pop(_OWN_IDS)] = weights[WORD_TABLE]
+    return weights | {WORD_TABLE: table}
 
 
 def with_new_words(weights: Weights, first_id: int, pieces: Sequence[Tokens]) -> Weights:

@@ -4,7 +4,7 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-from support import make_documents
+from support import TASKS, make_documents, make_records, write_jsonl
 
 # Set before any import of JAX. Worker processes inherit the folder, and so share compiled programs.
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -29,6 +29,12 @@ def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "corpus.txt"
     path.write_text("\n\n".join(make_documents(600)), encoding="utf-8")
     return path
+
+
+@pytest.fixture(scope="session")
+def labelled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("labelled")
+    return {task: write_jsonl(folder / f"{task}.jsonl", make_records(task, 600)) for task in TASKS}
 
 
 @pytest.fixture(scope="session")

@@ -112,3 +112,40 @@ def interrupt_at(monkeypatch, step):
         return rate(settings, current, steps)
 
     monkeypatch.setattr(loop, "learning_rate", watching)
+
+
+TASKS = ("classify", "regress", "tag", "span", "choice")
+
+
+def make_records(task, count, seed=0):
+    """Labelled records in the made-up language, of uneven length, that a tiny model can learn."""
+    rng = random.Random(seed)
+    records = []
+    for _ in range(count):
+        animal, other = rng.sample(list(SOUNDS), 2)
+        places = rng.choices(PLACES, k=rng.randint(1, 3))
+        text = f"The {animal} {SOUNDS[animal]} in the {' in the '.join(places)}"
+        kinds = {animal: "B-animal", **dict.fromkeys(PLACES, "B-place")}
+        choices = rng.sample([f"The {animal} {SOUNDS[animal]}", f"The {other} in the {places[0]}", "Page"], 3)
+        asked = rng.random() < 0.8
+        context = text if asked else f"The {animal} in the {places[0]}"
+        answers = [{"text": SOUNDS[animal], "answer_start": 5 + len(animal)}] * asked
+        records.append(
+            {
+                "classify": {"text": text, "label": animal},
+                "regress": {"text": text, "score": 1000.0 * list(SOUNDS).index(animal)},
+                "tag": {"tokens": text.split(), "tags": [kinds.get(word, "O") for word in text.split()]},
+                "span": {"question": f"The {animal}", "context": context, "answers": answers},
+                "choice": {
+                    "text": places[-1],
+                    "choices": choices,
+                    "label": choices.index(f"The {animal} {SOUNDS[animal]}"),
+                },
+            }[task]
+        )
+    return records
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
+    return path

@@ -1,6 +1,7 @@
 """What every objective must do. Registering one is enough to bring it here."""
 
 import functools
+import re
 from fractions import Fraction
 
 import jax
@@ -19,9 +20,13 @@ from support import assert_identical, batch_at, experiment, interrupt_at, logged
 @pytest.fixture(
     scope="module", params=[(name, style) for name in objectives() for style in ("classic", "modern")], ids="-".join
 )
-def overrides(request, small):
+def overrides(request, small, labelled):
     name, style = request.param
-    return small | {"objective.name": name, "model.style": style}
+    own = {"objective.name": name, "model.style": style}
+    if name in labelled:
+        (store,) = plm_jax.prepare("roberta", **small)
+        own |= {"data.train": labelled[name], "tokenizer.path": store}
+    return small | own
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +48,8 @@ def test_the_loss_is_finite_and_reaches_every_parameter(case):
     for path, grad in jax.tree.leaves_with_path(grads):
         assert np.isfinite(grad).all(), path
         # Softmax ignores a shift that all keys share, so without rotation their bias has no gradient in theory.
-        assert np.abs(grad).max() > 0 or "['key']['bias']" in jax.tree_util.keystr(path), path
+        # The same goes for a bias that all positions or choices share.
+        assert np.abs(grad).max() > 0 or re.search(r"(key|classifier)'\]\['bias", jax.tree_util.keystr(path)), path
 
 
 @pytest.mark.parametrize("micro_batches", [5, 12])
@@ -69,7 +75,8 @@ def test_a_packed_document_equals_itself_alone(case):
     setup, trainer, params = case
     params = jax.tree.map(lambda array: array * 5 if array.ndim == 2 else array, params)  # so that attention matters
     fields = next(iter(micro_batch(batch_at(setup, 1)).values()))
-    ids, segments = fields["ids"], fields["segments"]
+    segments = fields["segments"]
+    ids = fields["ids"].reshape(*segments.shape, -1)[..., 0]
     assert (segments == 2).any()
     alone, alone_segments = np.zeros_like(ids), np.zeros_like(ids)
     for row in range(len(ids)):

@@ -12,7 +12,7 @@ from plm_jax.data.tables import Place, Row, numbered
 from plm_jax.errors import UserError
 
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-_LABELLED_LINE = re.compile(r"\s*((?:__label__\S+[ \t]+)*\S+)[ \t]?(.*)", re.DOTALL)
+_LABELLED_LINE = re.compile(r"\s*(\S+(?:[ \t]+__label__\S+)*)[ \t]?(.*)", re.DOTALL)
 _COPA_QUESTIONS = {"cause": "What was the cause?", "effect": "What happened as a result?"}
 SENTENCE = "sentence number"  # the column that joins the words of a sentence
 

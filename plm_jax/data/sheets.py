@@ -81,7 +81,9 @@ def read_delimited(path: Path, encoding: str, header: Header, needed: int | None
         return itertools.islice(read_lines(path, encoding), header.line, None)
 
     def rows(quoting: Any) -> Iterator[tuple[int, Cells]]:
-        reader = csv.reader(lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=delimiter != "\t")
+        reader = csv.reader(
+            lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=delimiter != "\t"
+        )
         line = header.line + 1
         try:
             for row in reader:
@@ -157,7 +159,10 @@ class Workbook:
         try:
             book = python_calamine.CalamineWorkbook.from_path(path)
             names = [name for name in book.sheet_names if (wanted or name).casefold() == name.casefold()]
-            sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+            sheets = {
+                name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+                for name in names
+            }
         except (python_calamine.CalamineError, OSError) as error:
             raise UserError(f"{path}: not a readable workbook ({error}). Save it again, with no password.") from None
         tables = {}

@@ -12,7 +12,6 @@ from typing import Any, ClassVar, Literal
 import jax.numpy as jnp
 import numpy as np
 import optax
-import scipy.special
 from jaxtyping import Array, Float
 
 from plm_jax.data.batches import Fields
@@ -27,7 +26,7 @@ from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.labels import key, label_name
 from plm_jax.tasks.pieces import Piece, fitted
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task
+from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, softmax
 
 _COLUMNS = ("label answer answerkey answerrightending correct 答案",)
 _JOINED = ("premise question", "context question", "article question", "passage question", "startphrase", "sent1 sent2")
@@ -123,7 +122,7 @@ class Choice(Task):
     ) -> list[Prediction]:
         numbering, predictions = self.settings.numbering or "0", []
         for record, (logits,) in zip(records, outputs, strict=True):
-            scores = scipy.special.softmax(logits[: len(record.choices)].astype(np.float64))
+            scores = softmax(logits[: len(record.choices)], axis=0)
             best = int(scores.argmax())
             labels = {"0": str(best), "1": str(best + 1), "A": chr(ord("A") + best), "text": record.choices[best]}
             predictions.append(

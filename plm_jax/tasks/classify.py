@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import optax
-import scipy.special
 from jax.nn import one_hot
 from jaxtyping import Array
 
@@ -20,7 +19,7 @@ from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.labels import LabelNames, Labels, find_labels, key, label_name, tally
 from plm_jax.tasks.pieces import Piece
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, with_label
+from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, softmax, with_label
 
 _COLUMNS = (
     "label labels",
@@ -120,11 +119,11 @@ class Classify(Task):
         names, logits = self.settings.labels, np.array([own[0] for own in outputs], np.float64)
         if self.settings.multi_label:
             scores, labels = (
-                scipy.special.expit(logits),
+                np.exp(-np.logaddexp(0, -logits)),
                 [[names[i] for i in np.flatnonzero(row > 0)] for row in logits],
             )
         else:
-            scores, labels = scipy.special.softmax(logits, axis=1), [names[index] for index in logits.argmax(axis=1)]
+            scores, labels = softmax(logits, axis=1), [names[index] for index in logits.argmax(axis=1)]
         return [
             {"label": label, "scores": dict(zip(names, row, strict=True))}
             for label, row in zip(labels, scores.round(6).tolist(), strict=True)

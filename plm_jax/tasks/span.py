@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pydantic
-import scipy.special
 from jaxtyping import Array
 
 from plm_jax.data.cells import as_list, as_text
@@ -27,7 +26,7 @@ from plm_jax.errors import UserError
 from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.pieces import Piece, framed, room
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, with_label
+from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, softmax, with_label
 
 _PAIRS = ("text textpair", "question context", "question passage", "question paragraph", "question text", "问题 文章")
 _LONGEST_QUESTION = 64
@@ -178,7 +177,7 @@ def _answer_tokens(record: Record, ranges: np.ndarray) -> tuple[int, int] | None
 
 
 def _probabilities(window: Piece, logits: np.ndarray) -> np.ndarray:
-    return scipy.special.softmax(np.where(window.fields["allowed"][:, None], logits, -np.inf), axis=0)
+    return softmax(np.where(window.fields["allowed"][:, None], logits, -np.inf), axis=0)
 
 
 def _best_span(context: str, window: Piece, logits: np.ndarray, longest: int) -> tuple[float, float, int, int]:

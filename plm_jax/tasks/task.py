@@ -2,26 +2,24 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from plm_jax.console import say
 from plm_jax.data.batches import Stream
 from plm_jax.data.columns import Needs
-from plm_jax.data.dataset import Dataset, same_input
+from plm_jax.data.dataset import same_input
 from plm_jax.data.records import Record
 from plm_jax.data.tokenizer import Tokenizer
-from plm_jax.errors import UserError
 from plm_jax.models.heads import Transform, segment_means
 from plm_jax.models.layers import Dense, dropout
 from plm_jax.models.transformer import Encoder, pick
 from plm_jax.objective import Batch, Objective, Terms
 from plm_jax.objectives.masking import Examples
 from plm_jax.tasks.pieces import Piece, fitted, training_stream
-from plm_jax.transfer import Weights
+from plm_jax.transfer import Weights, with_some_words
 
 Prediction = dict[str, Any]
 DeviceFields = Mapping[str, Array]
@@ -30,6 +28,8 @@ Section = Mapping[str, Any]  # a config's `objective`
 
 class Task(Objective):
     """The heads are those of transformers, so that every task exports. A record without a label has no facts."""
+
+    word_ids: bytes = b""  # if the word table holds only some rows: their ids, as ascending int32
 
     exported_as: ClassVar[str]  # how the name of transformers' class ends
     per_token: ClassVar[bool] = False  # or an output for each piece
@@ -92,18 +92,25 @@ class Task(Objective):
             return None
         return -value if self.settings.metric in ("loss", "rmse") else value
 
-    def streams(self, corpus: Dataset, seq_len: int, batch_size: int, *, train: bool) -> dict[str, Stream]:
-        encoded = self.encode(corpus.train, corpus.tokenizer, seq_len)
-        say(f"Inputs        {describe(encoded, seq_len)}")
-        if not (pieces := [piece for own in encoded for piece in own if piece.usable]):
-            raise UserError(f"{corpus.train[0].where}: this record cannot be learned from, and nor can any other.")
+    def streams(self, corpus: list[list[Piece]], seq_len: int, batch_size: int, *, train: bool) -> dict[str, Stream]:
+        pieces = [piece for own in corpus for piece in own if piece.usable]
         return {"examples": training_stream(pieces, batch_size, self.arch.width)}
+
+    def narrowed(self, encoded: list[list[Piece]]) -> Self:
+        """With a word table of only the ids that occur. No gradient would reach the others, yet updating them can
+        take a third of a step, and most of the optimizer's memory.
+        """
+        ids = np.unique(np.concatenate([piece.fields["ids"].ravel() for own in encoded for piece in own]))
+        arch = dataclasses.replace(self.arch, vocab_size=len(ids))
+        return self.clone(arch=arch, word_ids=ids.astype(np.int32).tobytes())
 
     def inherit(self, weights: Weights, earlier: Section, name: str) -> Weights:
         """An output layer is kept only if its outputs mean the same."""
         labels = getattr(self.settings, "labels", None)
         if earlier["name"] != name or list(labels or ()) != list(earlier.get("labels") or ()):
             weights = {key: array for key, array in weights.items() if not key.startswith("classifier/")}
+        if self.word_ids:
+            weights = with_some_words(weights, np.frombuffer(self.word_ids, np.int32))
         if self.arch.pre_norm:  # ModernBERT's heads share this part
             shared = (key for key in weights if key.startswith(("token_head/dense", "token_head/norm")))
             weights = {key.replace("token_head", "transform"): weights[key] for key in shared} | weights
@@ -134,7 +141,10 @@ class Task(Objective):
         seeds = Examples.packed(fields["seeds"], segments).token_seeds("dropout") if train else None
         takes_first = not self.per_token and not (arch.pre_norm and arch.mean_pooling)
         picked = starts if takes_first else None
-        x = self.backbone(fields["ids"], segments, types=fields["types"], seeds=seeds, picked=picked)
+        ids = fields["ids"]
+        if self.word_ids:
+            ids = jnp.searchsorted(np.frombuffer(self.word_ids, np.int32), ids)
+        x = self.backbone(ids, segments, types=fields["types"], seeds=seeds, picked=picked)
         if not self.per_token:
             x = x if takes_first else segment_means(x, segments, starts.shape[1])
             seeds = None if seeds is None else pick(seeds, starts)
@@ -158,6 +168,11 @@ def describe(encoded: list[list[Piece]], seq_len: int) -> str:
     tokens = sum(len(piece) for own in encoded for piece in own)
     notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count is not None)
     return f"{tokens / len(encoded):,.0f} tokens on average; of {len(encoded):,} examples, {notes}"
+
+
+def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
+    """On the host. SciPy's would take half a second to import."""
+    return np.exp(logits - np.logaddexp.reduce(logits, axis, np.float64, keepdims=True))
 
 
 def with_label(record: Record, label: Any) -> Record:
