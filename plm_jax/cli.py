@@ -1,5 +1,6 @@
 """The `plm` command: it parses, calls and prints. Results go to standard output, all else to standard error."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -131,6 +132,8 @@ def main() -> None:
         _fail(error, 2)
     except (TrainingError, OSError) as error:
         _fail(error, 1)
+    finally:
+        gc.freeze()  # collecting JAX's objects on the way out would only take time
 
 
 def _fail(error: Exception, status: int) -> NoReturn:

@@ -33,11 +33,16 @@ def optimizer(settings: OptimizerSettings, dtype: str, layers: int) -> optax.Gra
         )
         direction = optax.partition({"muon": muon, "adam": direction}, _rule_labels)
     return optax.chain(
-        optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity(),
+        _clip(settings.clip) if settings.clip else optax.identity(),
         direction,
         optax.add_decayed_weights(settings.weight_decay, mask=_decayed),
         *([_layer_decay(settings.layer_decay, layers)] if settings.layer_decay < 1 else []),
     )
+
+
+def _clip(most: float) -> optax.GradientTransformation:
+    """As one factor it fuses into Adam. Optax's own writes every gradient out again, a tenth of a short step."""
+    return optax.stateless(lambda grads, _: optax.tree.scale(jnp.minimum(1, most / optax.tree.norm(grads)), grads))
 
 
 def _layer_decay(factor: float, layers: int) -> optax.GradientTransformation:

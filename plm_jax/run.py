@@ -44,6 +44,7 @@ def train(request: Request) -> Path:
         trainer, phases = lay_out(experiment)
         phases = with_probe(experiment, phases)
         say(_describe(experiment, trainer, phases, start))
+        compiling = trainer.compile()
         state, carried = _first_state(experiment, trainer, start)
         folder.write(record, corpus, carried)
         with (
@@ -53,6 +54,7 @@ def train(request: Request) -> Path:
             loop = Loop(config, steps, trainer, saver, log)
             if config.init and not start and isinstance(corpus, Corpus):  # at the length of the figures that follow
                 log.write(0, loop.held_out_figures(0, phases[-1], state))
+            compiling.result()
             loop.run(state, start, phases)
         for name, (before, after) in log.before_and_after().items():
             say(f"{name}: {before:.3f} before, {after:.3f} after ({after - before:+.3f})")

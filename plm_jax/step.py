@@ -1,6 +1,7 @@
 """One update: the gradient of a global batch, summed over micro-batches, and the optimizer's move."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypedDict
 
 import jax
@@ -70,6 +71,11 @@ class Trainer:
         self.shapes: State = with_placement(jax.eval_shape(self._initial, np.uint32(0), example, {}), mesh)
         self.step = jit(self._step, donate_argnums=0, out_shardings=(shardings(self.shapes), None))
         self._initialize = jax.jit(self._initial, donate_argnums=2, out_shardings=shardings(self.shapes))
+
+    def compile(self) -> Future[Any]:
+        """Starts compiling the step. XLA leaves Python free meanwhile, to read weights and fill the run folder."""
+        lowered = self.step.lower(self.shapes, self._example, np.float32(0), np.float32(0))
+        return ThreadPoolExecutor(1, "compile").submit(lowered.compile)
 
     def initial_state(self, seed: int, given: Mapping[str, Any] | None = None) -> State:
         """Made in place on the mesh, so no device holds more than its share. Parameters not `given` are random."""
