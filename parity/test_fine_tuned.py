@@ -6,7 +6,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers.data.metrics import squad_metrics
+from torchmetrics.functional.text import squad
 
 import plm_jax
 from plm_jax.data.records import Record
@@ -145,10 +145,9 @@ ANSWERS = st.lists(st.sampled_from(["the", "A", "cat", "Cat's", "dog,", "-", "1.
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(ANSWERS, min_size=1, max_size=3), ANSWERS)
+@given(st.lists(ANSWERS.map("{} owl".format), min_size=1, max_size=3), ANSWERS | ANSWERS.map("{} owl".format))
 def test_exact_match_and_f1_are_squads(golds, found):
     record = Record(None, "", label=[{"text": gold} for gold in golds])
     figures = Span(None, None, None, None).score([record], [{"answer": found}])
-    golds = [gold for gold in golds if squad_metrics.normalize_answer(gold)] or [""]
-    assert figures["exact_match"] == max(squad_metrics.compute_exact(gold, found) for gold in golds)
-    assert figures["f1"] == pytest.approx(max(squad_metrics.compute_f1(gold, found) for gold in golds))
+    expected = squad({"prediction_text": found, "id": "1"}, {"answers": {"text": golds}, "id": "1"})
+    assert figures == pytest.approx({name: value.item() / 100 for name, value in expected.items()})

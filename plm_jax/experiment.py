@@ -81,6 +81,8 @@ def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, a
     config = request.config
     kind, settings = resolve(config.objective)
     assert issubclass(kind, Task)
+    if "data.held_out" in request.typed and "data.held_out_mb" not in request.typed:  # a chosen share has no limit
+        config = config.model_copy(update={"data": config.data.model_copy(update={"held_out_mb": 1e6})})
     dataset = open_dataset(kind, settings, config, tokenizer)
     say(dataset.describe())
     settings = fitted_settings(kind, settings, dataset, config, origin.model.config.objective if origin else {})

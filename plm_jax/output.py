@@ -14,7 +14,9 @@ from plm_jax.errors import UserError
 
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d{0,14}[1-9])?")
 # What a spreadsheet would run as a formula, or rewrite as a number or a date.
-_NOT_LEFT_ALONE = re.compile(r"\s*[=+\-@＝＋－＠].*|[\t\r].*|\s*\d[\d\s.,:/eE+%-]*", re.DOTALL)
+_NOT_LEFT_ALONE = re.compile(
+    r"\s*[=+\-@＝＋－＠].*|[\t\r].*|\s*(\(|[$€£¥]|[A-Z][a-z]{2,8}[ -])?\d[\d\s.,:/eE+%)-]*", re.DOTALL
+)
 
 
 def check_target(target: Path, suffixes: tuple[str, ...]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from plm_jax.saved import open_saved
 from plm_jax.settings import Config, Data, Reading, Source, parse
 from plm_jax.sharding import make_mesh, shardings, with_placement
 from plm_jax.tasks.embed import Embed, EmbedSettings
+from plm_jax.tasks.labels import are_same
 from plm_jax.tasks.setup import read_labelled, records_of
 from plm_jax.tasks.task import Prediction, Task, describe
 
@@ -126,22 +128,25 @@ class Model:
         return dataclasses.replace(task.needs(task.settings), labelled=labelled, remembered=remembered)
 
     def _source(self, file: FileName) -> Source:
-        if isinstance(file, str) and not Path(file[:200]).parent.name and " " in file and not Path(file[:200]).exists():
+        if isinstance(file, str) and not re.search(r"[/\\:*]|\.\w", file) and not os.path.exists(file):  # noqa: PTH110
             raise UserError(f"{file[:60]!r}: no such file. From Python, give texts as a list.")
         return parse(Data, self.config.data.model_dump() | {"eval": os.fspath(file)}, "data.").sources("eval")[0]
 
     def _results(self, inference: Inference, given: Input, needs: Needs) -> Iterator[tuple[Record, Prediction]]:
-        def records() -> Iterator[Record]:
-            if isinstance(given, str | os.PathLike):
-                found = (record for table in open_tables(self._source(given), needs) for record in table.records)
-                return (inference.task.parse(record, labelled=False) for record in found)
-            return (inference.task.parse(each, labelled=False) for each in in_memory(given, self.config.data, needs))
+        checked, total = functools.partial(inference.task.parse, labelled=False), 0
+        if isinstance(given, str | os.PathLike):
+            for table in open_tables(source := self._source(given), needs):
+                total += (count := sum(1 for _ in map(checked, table.records)))
+                say(f"{table.name}: {count:,} records as {table.kind}, {table.describe_columns()}")
+            records: Iterable[Record] = (record for table in open_tables(source, needs) for record in table.records)
+        else:
+            records = in_memory(given, self.config.data, needs)
 
-        def results(total: int) -> Iterator[tuple[Record, Prediction]]:
+        def results() -> Iterator[tuple[Record, Prediction]]:
             with self._needing_heads():
-                yield from inference.predict(self.params, records(), total)
+                yield from inference.predict(self.params, map(checked, records), total)
 
-        return results(sum(1 for _ in records()) if isinstance(given, str | os.PathLike | list) else 0)
+        return results()
 
     def _evaluate_task(self, task: Task, given: Input | None) -> dict[str, float]:
         needs, run = self._needs(task, labelled=True), self._saved.run
@@ -192,7 +197,7 @@ def _changed(saved: dict[str, Any], asked: dict[str, Any], model: str) -> dict[s
     labels = getattr(resolve(section := saved | asked)[1], "labels", None) or ()
     if len(labels) != len(own := saved.get("labels") or ()):
         raise UserError(f"objective.labels renames the model's labels, so it needs {len(own)}, for {', '.join(own)}.")
-    return section
+    return section | {"labels": own} if own and are_same(labels, own) else section  # another order renames nothing
 
 
 def _shown(record: Record, prediction: Prediction) -> Prediction:

@@ -1,6 +1,7 @@
 """Downstream quality while pre-training: at each evaluation a copy of the encoder is fine-tuned briefly, and scored."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,25 +12,26 @@ from flax.traverse_util import flatten_dict
 from plm_jax import heap
 from plm_jax.config import Request, load_config
 from plm_jax.console import progress, say
+from plm_jax.data.dataset import hold_out
 from plm_jax.errors import UserError
 from plm_jax.experiment import Experiment, lay_out, set_up_task
 from plm_jax.loop import Phase
 from plm_jax.objective import resolve
 from plm_jax.optim import learning_rate
-from plm_jax.settings import Config
+from plm_jax.settings import Config, ProbeSettings
 from plm_jax.sharding import put_batch
-from plm_jax.tasks.setup import read_files
+from plm_jax.tasks.setup import read_files, records_of
 from plm_jax.tasks.task import Task
 
 
 def _request(config: Config) -> Request | None:
     probe = config.probe
-    if probe == type(probe)():
+    if not probe.model_dump(exclude_defaults=True):
         return None
-    files = {f"data.{key}": path for key, path in (("train", probe.train), ("eval", probe.eval)) if path}
+    data = probe.model_dump(exclude={"task", "steps"}, exclude_defaults=True)
     if issubclass(resolve({"name": config.objective.get("name", "mlm")})[0], Task):
         raise UserError("A probe is for pre-training. Leave out the probe settings.")
-    request = load_config(probe.task, files | {"init": None, "steps": probe.steps})
+    request = load_config(probe.task, {"data": data, "init": None, "steps": probe.steps})
     if not request.config.data.train:
         raise UserError("Say which labelled file to probe with: probe.train=FILE.")
     own = {"seq_len": min(request.config.seq_len, config.seq_len), "hardware": config.hardware}
@@ -42,7 +44,15 @@ def check_probe(config: Config) -> None:
         kind, settings = resolve(request.config.objective)
         if not issubclass(kind, Task):
             raise UserError(f"probe.task={config.probe.task} is not a task. Name one, such as classify or tag.")
-        read_files(kind, settings, request.config)
+        try:
+            train, evaluation = read_files(kind, settings, request.config)
+            kind.fit(settings, records := records_of(train), {})
+            if not evaluation and not hold_out(records, request.config.data, kind.stratum, kind.group)[1]:
+                raise UserError(f"{records[0].where.file} is too small to hold any of it out. Give data.eval.")
+        except UserError as error:
+            raise UserError(
+                re.sub(rf"(?<= )data\.(?={'|'.join(ProbeSettings.model_fields)})", "probe.", str(error))
+            ) from None
 
 
 def with_probe(experiment: Experiment, phases: list[Phase]) -> list[Phase]:

@@ -22,6 +22,9 @@ def train(request: Request) -> Path:
     out = Path(config.out).expanduser()
     if out.is_file() or any(not re.fullmatch(rf"seed-\d+|{SEEDS}|\..*", path.name) for path in out.glob("*")):
         raise UserError(f"{out} exists and does not hold the runs of several seeds. Choose another with out=.")
+    names = {f"seed-{seed}" for seed in range(config.seed, config.seed + config.seeds)}
+    if others := sorted({path.name for path in out.glob("seed-*")} - names):
+        raise UserError(f"{out} also holds {', '.join(others)}. Ask for those seeds too, or choose another out=.")
     figures: dict[str, dict[str, float]] = {}
     scores = {}
     for seed in range(config.seed, config.seed + config.seeds):

@@ -159,8 +159,8 @@ class EvalSettings(Settings):
     every: PositiveInt = 1000
 
 
-class ProbeSettings(Settings):
-    """A task on which a copy of the encoder is fine-tuned at each evaluation."""
+class ProbeSettings(Reading):
+    """A task on which a copy of the encoder is fine-tuned at each evaluation, and how to read its files."""
 
     train: str | None = None
     eval: str | None = None

@@ -1,6 +1,7 @@
 """Labelled files as people save them."""
 
 import csv
+import dataclasses
 import gzip
 import io
 import json
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 from plm_jax import UserError
 from plm_jax.data.dataset import hold_out, same_input
-from plm_jax.data.records import Record
+from plm_jax.data.records import Record, open_tables
 from plm_jax.objective import resolve
 from plm_jax.settings import Data, Source
 from plm_jax.tasks.setup import read_labelled, records_of
@@ -69,6 +70,9 @@ FILES = {
     "headerless.csv": table([row[::-1] for row in ROWS]),
     "excel.tsv": table([("sentence", "label"), *ROWS], "\t"),
     "all-quoted.tsv": table([("sentence", "label"), *ROWS], "\t", quoting=csv.QUOTE_ALL),
+    "numbers.csv": table([(0, 1), *ROWS]),
+    "table.txt": table([("text", "label"), *ROWS]),
+    "with-names.json": json.dumps({"labels": ["neg", "pos"], "data": AS_DICTS}),
     "a.jsonl": "\n\n".join(map(json.dumps, AS_DICTS)),
     "lines.json.gz": gzip.compress("\n".join(map(json.dumps, AS_DICTS)).encode()),
     "array.json": json.dumps(AS_DICTS, indent=1),
@@ -85,7 +89,7 @@ def test_every_way_of_saving_gives_the_same_examples(name, saved):
 
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=12), min_size=1, max_size=6))
 def test_any_text_survives_a_csv_file(tmp_path_factory, texts):
-    rows = [(text.lstrip(" "), f"class{number}") for number, text in enumerate(texts)]
+    rows = [(text, f"class{number}") for number, text in enumerate(texts)]
     path = tmp_path_factory.mktemp("csv") / "a.csv"
     path.write_text(table([("text", "label"), *rows]), "utf-8", newline="")
     assert pairs(read(path)) == rows
@@ -144,6 +148,7 @@ SENTENCES = [(["#", "Ann", '"'], ["O", "B-PER", "O"]), (["#tag", "NA"], ["O", "B
 TAGGED = {
     "wnut.conll": '#\tO\nAnn\tB-PER\n"\tO\n\t\n#tag\tO\nNA\tB-LOC\n',
     "2003.txt": '-DOCSTART- -X- O\n\n# X O\nAnn NNP B-PER\n" X O\n\n\n#tag X O\r\nNA X B-LOC',
+    "counted.conll": '1 # O\n2 Ann B-PER\n3 " O\n-DOCSTART- X O\n1 #tag O\n2 NA B-LOC\n',
     "header.tsv": 'token\ttag\n# id = 1\n#\tO\nAnn\tB-PER\n"\tO\n\n# id = 2\n#tag\tO\nNA\tB-LOC\n',
     "numbered.csv": 'Sentence #,Word,POS,Tag\nS 1,#,X,O\n,Ann,X,B-PER\n,"""",X,O\nS 2,#tag,X,O\n,NA,X,B-LOC\n',
     "gaps.csv": 'word,tag\n#,O\nAnn,B-PER\n"""",O\n,\n#tag,O\nNA,B-LOC\n',
@@ -219,6 +224,8 @@ def test_several_labels_to_a_text(saved):
         assert fit(saved("a.csv", content)).items() >= {"labels": ("x", "y"), "multi_label": True}.items()
     path = saved("b.csv", "text,x,y\na,1,TRUE\nb,1.0,\nc,0,no\n")
     assert [record.label for record in read(path, label=("x", "y"))] == [["x", "y"], ["x"], []]
+    assert read(saved("d.jsonl", '{"text": "a", "labels": [0, 1, 1.0, 0]}'))[0].label == ["1", "2"]
+    assert fit(saved("e.csv", 'text,label\na,8\nb,20\nc,"8,20"\n'))["labels"] == ("8", "20")
     assert not fit(saved("c.csv", 'text,label\na,"Food, drink"\nb,Sport\n'))["multi_label"]
 
 
@@ -254,7 +261,22 @@ MANY = "".join(f"text number {number},{number % 2}\n" for number in range(30))
         ("classify", "a.csv", "text,label,label\na,x,y\n", "holds the label"),
         ("classify", "a.csv", "Inhalt,Klasse\n" + MANY, "line 1: .*'Inhalt', 'Klasse'"),
         ("classify", "a.csv", "text,label\na,x\nb,x\n", "only the label 'x'"),
-        ("classify", "a.txt", "".join(f"Word{n} opens this line\n" for n in range(30)), "30 labels for 30 examples"),
+        (
+            "classify",
+            "a.txt",
+            "".join(f"Word{n} opens this line\n" for n in range(30)),
+            "do not seem to open with a label",
+        ),
+        ("classify", "a.csv", "text,label\n" + "".join(f"a,{n}x\n" for n in range(30)), "30 labels for 30 examples"),
+        (
+            "classify",
+            "a.jsonl",
+            '{"text": "a", "label": [0, 1]}\n{"text": "a", "label": [1, 0]}',
+            "list labels or mark",
+        ),
+        ("regress", "a.csv", 'text,score\n"Great,1.25\nso so,2.5\nbad 5",3.1\n', "line 2: a quote is not closed"),
+        ("tag", "a.conll", "1\tBerlin\tB-LOC\tO\n2\tist\tO\tO\n", "column numbers"),
+        ("tag", "a.csv", "doc,word,tag\n" + "1,a,O\n" * 200, "where sentences end"),
         ("classify", "a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}\n', "line 2: this record has no 'label'"),
         ("classify", "a.csv", "text,label\n", "holds no records"),
         ("classify", "a.xlsx", "PK cut", "not a readable workbook"),
@@ -278,9 +300,50 @@ def test_a_header_is_not_read_as_data_when_columns_are_given_by_number(saved):
         read(saved("a.csv", "Inhalt,Klasse\n" + MANY), text="1", label="2")
 
 
+def unlabelled(path, task="classify", remembered=None, **given):
+    kind, settings = resolve({"name": task, **given})
+    needs = dataclasses.replace(kind.needs(settings), labelled=False, remembered=remembered or {})
+    tables = open_tables(Source(path=str(path)), needs)
+    return [kind.parse(record, labelled=False) for table in tables for record in table.records]
+
+
+def test_data_is_not_taken_for_a_header(saved):
+    assert read(saved("a.conll", "Text\tO\nme\tO\n"), "tag")[0].text == ["Text", "me"]
+    rows = [("How do I pay?", "question"), ("Why?", "question"), ("It broke.", "fault"), ("Who?", "question")]
+    assert pairs(read(saved("a.csv", table(rows)))) == pairs(read(saved("a.txt", table(rows, ";")))) == rows
+    texts = ["It is a fine one", "Bad", "review", "", "Good"]
+    assert [record.text for record in unlabelled(saved("b.csv", table([text] for text in texts)))] == texts
+    with pytest.raises(UserError, match="'Great'"):
+        unlabelled(saved("c.csv", "Great\nBad\n"))
+
+
+def test_the_training_files_columns_are_used_again_only_where_they_fit(saved):
+    model = {"labels": ["what", "who"], "remembered": {"text": ["1"], "label": ["2"]}}
+    assert unlabelled(saved("a.tsv", "good one\twho\tnote\n"), **model)[0].text == "good one"
+    with pytest.raises(UserError, match="'a1', 'good one here'"):
+        unlabelled(saved("b.tsv", "a1\tgood one here\na2\tbad\n"), **model)
+    lines = saved("a.txt", "what is it\nwho is it\n")
+    assert unlabelled(lines, **model)[0].text == "what is it"
+    assert unlabelled(lines, **model | {"remembered": {"label": ["first word"]}})[0].text == "is it"
+    with pytest.raises(UserError, match=r"'title' \+ 'body' together"):
+        unlabelled(saved("c.csv", "id,title\n1,a\n"), remembered={"text": ["title", "body"]})
+    (record,) = unlabelled(saved("d.csv", "question,B,A,C\nq,b,a,c\n"), "choice", {"choices": ["A", "B"]})
+    assert record.choices == ["a", "b", "c"]
+
+
+def test_answers_that_look_like_lists_or_are_only_places(saved):
+    records = [{"question": "q", "context": "a [1] b", "answer": answer} for answer in ("[1]", {"start": 2, "end": 5})]
+    found = read(saved("a.jsonl", "\n".join(map(json.dumps, records))), "span")
+    assert [record.label[0]["text"] for record in found] == ["[1]", "[1]"]
+
+
 def test_the_held_out_share_is_stratified_and_shares_no_text_with_training():
     counts = {"common": 300, "less": 100, "rare": 10, "lone": 1}
-    records = [Record(None, f"{name} {n // 2}", label=name) for name, count in counts.items() for n in range(count)]
+    records = [
+        Record(None, f"{name.upper() if n % 2 else name} {n // 2}", label=name)
+        for name, count in counts.items()
+        for n in range(count)
+    ]
 
     def split(records):
         return hold_out(records, Data(held_out=0.2), lambda record: record.label, same_input)
@@ -288,5 +351,5 @@ def test_the_held_out_share_is_stratified_and_shares_no_text_with_training():
     train, held_out = split(records)
     assert len(train) + len(held_out) == len(records)
     assert [sum(record.label == name for record in held_out) for name in counts] == [60, 20, 2, 0]
-    assert not {record.text for record in train} & {record.text for record in held_out}
+    assert not {record.text.lower() for record in train} & {record.text.lower() for record in held_out}
     assert split(records[::-1])[1] == held_out[::-1]

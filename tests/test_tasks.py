@@ -175,17 +175,34 @@ def test_labels_are_matched_by_name(tuned, settings, tmp_path, capsys):
     with pytest.raises(UserError, match=r"record 31: the label 'yak' is not among the model's, which are 'bee', 'cat'"):
         model.evaluate([*records, {"text": "a", "label": "yak"}])
     names = model.config.objective["labels"]
+    assert plm_jax.load(tuned("classify"), objective={"labels": names[::-1]}).evaluate(records) == expected
     numbered = [record | {"label": names.index(record["label"])} for record in records]
     assert plm_jax.load(tuned("classify"), objective={"labels": list(range(6))}).evaluate(numbered) == expected
 
     # A starting model with the labels in another order keeps its head, and one with other labels does not.
-    backwards = plm_jax.train("classify", **settings("classify"), objective={"labels": names[::-1]}, out=tmp_path / "a")
+    changes = {"init": tuned("classify"), "steps": 1, "objective.labels": names[::-1]}
+    backwards = plm_jax.train("classify", **settings("classify") | changes, out=tmp_path / "a")
     again = plm_jax.train("classify", **settings("classify") | {"init": backwards, "steps": 1}, out=tmp_path / "b")
     assert plm_jax.load(again).evaluate(records)["accuracy"] == expected["accuracy"] == 1
     other = {"init": backwards, "data.train": write_jsonl(tmp_path / "a.jsonl", numbered), "steps": 1}
     capsys.readouterr()
     plm_jax.train("classify", **other, out=tmp_path / "c")
     assert "has no classifier, so that starts untrained" in capsys.readouterr().err
+
+
+def test_a_regression_goes_on_from_an_export_in_the_same_units(tuned, settings, tmp_path):
+    plm_jax.load(tuned("regress")).export(tmp_path / "export")
+    run = plm_jax.train("regress", **settings("regress") | {"init": tmp_path / "export"}, steps=1, out=tmp_path / "run")
+    assert logged(run)[0]["loss"] < 0.05
+
+
+def test_words_that_training_never_saw_keep_their_vectors(tuned, trained):
+    before, after = (
+        open_saved(run).weights()["backbone/embeddings/words/embedding"] for run in (trained, tuned("tag"))
+    )
+    (seen,), (unseen, *_) = load_tokenizer(trained).encode([" owl", " Page"])
+    assert (before[seen] != after[seen]).all()
+    assert (before[unseen] == after[unseen]).all()
 
 
 def test_several_labels_to_a_pair(trained, tmp_path):

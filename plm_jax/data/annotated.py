@@ -14,6 +14,7 @@ from plm_jax.errors import UserError
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _LABELLED_LINE = re.compile(r"\s*(\S+(?:[ \t]+__label__\S+)*)[ \t]?(.*)", re.DOTALL)
 _COPA_QUESTIONS = {"cause": "What was the cause?", "effect": "What happened as a result?"}
+FIRST_WORD = "first word"  # the column of a line's label
 SENTENCE = "sentence number"  # the column that joins the words of a sentence
 
 
@@ -40,7 +41,7 @@ def read_conll(path: Path, encoding: str, width: int, is_header: Callable[[list[
     sentence = 0
     for place, line in numbered(read_lines(path, encoding), path, "line"):
         if not (fields := conll_fields(line)) or _is_comment(line):
-            sentence += not fields
+            sentence += not fields or line.startswith("-DOCSTART-")
             continue
         if len(fields) != width:
             raise UserError(
@@ -78,7 +79,7 @@ def read_text_lines(path: Path, encoding: str, *, labelled: bool) -> Iterator[Ro
     for place, line in numbered(read_lines(path, encoding), path, "line"):
         if line.strip():
             label, text = split_label(line) if labelled else (None, line.rstrip("\n"))
-            yield place, {"text": text} | ({"label": label} if labelled else {})
+            yield place, {"text": text} | ({FIRST_WORD: label} if labelled else {})
 
 
 def is_squad(records: list[Any]) -> bool:

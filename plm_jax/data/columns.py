@@ -28,6 +28,8 @@ PAIRS = (
     "1string 2string",
     "question sentence",
     "question passage",
+    "question context",
+    "question answer",
     "query passage",
     "query document",
 )
@@ -65,15 +67,15 @@ def given_columns(reading: Reading) -> Columns:
     return {role: [value] if isinstance(value, str) else list(value) for role, value in values.items() if value}
 
 
-def is_header(cells: Sequence[str], reading: Reading, needs: Needs) -> bool:
-    """Two familiar names are enough. One may be a word of the data, so then the rest must follow from it."""
+def familiar_names(cells: Sequence[str], reading: Reading, needs: Needs) -> int:
+    """How many a row has, if it may be a header. One alone may be a word of the data, unless the rest follows."""
     given = [name for names in given_columns(reading).values() for name in names]
     usual = " ".join([*needs.labels, *needs.texts, *needs.pairs, *needs.joined, *_CHOICE_LISTS, *_IDS]).split()
     own = [*given, *(name for names in needs.remembered.values() for name in names)]
     familiar = {*usual, *(plain(name) for name in own if not name.isdecimal())} - {""}
     hits = sum(name in familiar or bool(_STORY.fullmatch(name)) for name in map(plain, cells))
     if hits != 1 or any(map(str.isdecimal, given)):
-        return hits > 1 or (hits == len(cells) == 1)
+        return hits if hits > 1 or len(cells) == 1 else 0
     try:
         return bool(find_columns(cells, reading, needs, ""))
     except UserError:
@@ -91,13 +93,18 @@ def find_columns(names: Sequence[str], reading: Reading, needs: Needs, where: ob
     def free() -> list[str]:
         return [name for name in names if all(name not in own for own in found.values())]
 
+    if needs.pair is False and "text" not in found and "text_pair" in names:
+        raise UserError(f"{where}: this is a pair of texts, and the model takes one. Name it with data.text.")
+    numbered = sorted((name for name in free() if _CHOICE.fullmatch(plain(name))), key=lambda n: (len(n), plain(n)))
+    if needs.choices and "choices" not in found and (usual := _ranked(_CHOICE_LISTS, free()) or numbered):
+        found["choices"] = usual
     for role, own in needs.remembered.items():
         if role not in found and (same := _all_of(own, free())):
             found[role] = same
-    if needs.choices and "choices" not in found:
-        found["choices"] = _ranked(_CHOICE_LISTS, free()) or [n for n in free() if _CHOICE.fullmatch(plain(n))]
+        elif role == "text" and role not in found and not needs.choices and any(_all_of([n], names) for n in own):
+            raise table.fault(f"the model was trained on {' + '.join(map(repr, own))} together", role)
     if "text" not in found and needs.pair is not False:
-        pairs = filter(None, (_all_of(pair.split(), names) for pair in needs.pairs))
+        pairs = filter(None, (_all_of(pair.split(), free() + found.get("text_pair", [])) for pair in needs.pairs))
         if pair := next((each for each in pairs if found.get("text_pair", each[1:]) == each[1:]), None):
             found |= {"text": pair[:1], "text_pair": pair[1:]}
     if "text" not in found:
@@ -113,7 +120,7 @@ def find_columns(names: Sequence[str], reading: Reading, needs: Needs, where: ob
         found["label"] = found["label"] + _ranked([needs.with_label], free())
 
     required = ["text", *["text_pair"] * bool(needs.pair), *["choices"] * needs.choices, *["label"] * needs.labelled]
-    missing = [role for role in required if not found[role]]
+    missing = [role for role in required if not found.get(role)]
     left = [name for name in free() if not _SERIAL.fullmatch(name.strip().casefold().replace(": ", ""))]
     if len(missing) == len(left) == 1 and missing[0] in ("text", "label"):
         found[missing.pop()] = left

@@ -60,12 +60,11 @@ class Dataset:
     def describe(self) -> str:
         lines = []
         for read in self.files[:10]:
-            roles = (f"{role} in {' + '.join(map(repr, names))}" for role, names in read.table.columns.items())
             empty = sum(not any(map(str.strip, record.text)) for record in read.records)
             lines += [
                 str(read.table.name),
                 f"  records     {len(read.records):,} as {read.table.kind}" + f", {empty:,} with no text" * bool(empty),
-                f"  columns     {', '.join(roles)}",
+                f"  columns     {read.table.describe_columns()}",
                 f"  first       {_shortened(read.records[0].values())}",
             ]
         inputs = set(map(same_input, self.train))
@@ -82,7 +81,8 @@ def _shortened(values: dict[str, Any]) -> str:
 
 
 def same_input(record: Record) -> str:
-    return repr((record.text, record.text_pair, record.choices))
+    """Case and spacing aside."""
+    return repr([" ".join(str(part).casefold().split()) for part in (record.text, record.text_pair, record.choices)])
 
 
 def check_training_files(files: Sequence[Read], source: str) -> None:

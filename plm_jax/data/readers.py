@@ -34,7 +34,7 @@ def list_files(source: Source) -> list[File]:
         found = [(path, None) for path in docstrings.python_files()]
     else:
         root = Path(source.path).expanduser()
-        matches = [root] if root.exists() else map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH207
+        matches = [root] if os.path.exists(root) else map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH110, PTH207
         found = [(path, None) for path in sorted({path for match in matches for path in _files_in(match)})]
     if not found:
         raise UserError(f"{source.path}: no files there. Give a file, a folder, a quoted glob or tfds:name.")

@@ -4,6 +4,7 @@ import collections
 import csv
 import dataclasses
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from plm_jax.errors import UserError
 
 _HEADER_ROWS = 20
 _DELIMITERS = ",;\t|"
-_FEW_VALUES = 50  # in a column of labels
+_FEW_VALUES = 10_000  # in a column of labels
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
 Cells = list[str]
 
@@ -26,19 +28,19 @@ class Header:
     line: int
     delimiter: str
     cells: Cells
-    recognised: bool
-
-    def as_numbers(self) -> "Header":
-        """The header of a table that has none."""
-        return Header(self.line - 1, self.delimiter, [str(n) for n in range(1, len(self.cells) + 1)], False)
+    familiar: int  # how many of the cells are names that were looked for
+    spaced: bool = True  # spaces after a delimiter are layout, and no part of the text
 
 
-def find_header(path: Path, encoding: str, usual: str, is_header: Callable[[Cells], bool]) -> Header | None:
+def find_header(path: Path, encoding: str, usual: str, is_header: Callable[[Cells], int]) -> Header | None:
     """None for an empty file."""
     csv.field_size_limit(MAX_DOCUMENT)
     lines = ((number, line) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip(",;|\t \n"))
-    top = itertools.islice(lines, _HEADER_ROWS)
-    return _header([(n, {mark: _cells(line, mark) for mark in usual + _DELIMITERS}) for n, line in top], is_header)
+    top = dict(itertools.islice(lines, _HEADER_ROWS))
+    header = _header(
+        [(n, {mark: _cells(line, mark) for mark in usual + _DELIMITERS}) for n, line in top.items()], is_header
+    )
+    return header and dataclasses.replace(header, spaced=f"{header.delimiter} " in top[header.line])
 
 
 def _cells(line: str, mark: str) -> Cells:
@@ -46,16 +48,20 @@ def _cells(line: str, mark: str) -> Cells:
     return line.rstrip("\n").split(mark) if mark == "\t" and len(cells) <= line.count(mark) else cells
 
 
-def _header(top: list[tuple[int, dict[str, Cells]]], is_header: Callable[[Cells], bool]) -> Header | None:
+def _header(top: list[tuple[int, dict[str, Cells]]], is_header: Callable[[Cells], int]) -> Header | None:
     """Takes the first rows, split at each delimiter. Narrower rows above the header are titles."""
     above = 0, 0  # the last row's line and width
-    for number, splits in top:
+    for index, (number, splits) in enumerate(top):
         width = _filled(max(splits.values(), key=len))
         if above[0] == number - 1 and above[1] >= max(2, width):  # so this is data, whatever words it holds
             break
         for mark, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-            if is_header(cells):
-                return Header(number, mark, cells, True)
+            if len(cells) == 1 and index and (index > 3 or above[0] == number - 1):  # one column has no narrower title
+                continue
+            below = [own[mark] for _, own in top[index + 1 :] if own[mark] != cells and len(own[mark]) == len(cells)]
+            recurs = any(cell.strip() and cell == row[at] for row in below for at, cell in enumerate(cells))
+            if (familiar := is_header(cells)) > recurs:
+                return Header(number, mark, cells, familiar)
         above = number, width
     if not top:
         return None
@@ -65,7 +71,7 @@ def _header(top: list[tuple[int, dict[str, Cells]]], is_header: Callable[[Cells]
     mark, width = next(wide, (usual, len(top[0][1][usual])))
     rows = [(number, splits[mark]) for number, splits in top if len(splits[mark]) == width]
     number, cells = next((row for row in rows if _filled(row[1]) >= min(2, width)), rows[0])
-    return Header(number, mark, cells, False)
+    return Header(number, mark, cells, 0)
 
 
 def _filled(cells: Cells) -> int:
@@ -81,9 +87,8 @@ def read_delimited(path: Path, encoding: str, header: Header, needed: int | None
         return itertools.islice(read_lines(path, encoding), header.line, None)
 
     def rows(quoting: Any) -> Iterator[tuple[int, Cells]]:
-        reader = csv.reader(
-            lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=delimiter != "\t"
-        )
+        spaced = header.spaced and delimiter != "\t"
+        reader = csv.reader(lines(), delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=spaced)
         line = header.line + 1
         try:
             for row in reader:
@@ -121,12 +126,12 @@ def _is_quoted(rows: Iterator[tuple[int, Cells]], lines: Callable[[], Iterator[s
 
 
 def _unmerged(rows: Iterable[tuple[int, Cells]], path: Path, mark: str) -> Iterator[tuple[int, Cells]]:
-    """Two stray quotes make one valid field of the rows between them. The labels of those rows give that away."""
+    """Two stray quotes make one valid field of the rows between them. Their labels or numbers give that away."""
     seen: dict[int, set[str]] = collections.defaultdict(set)
     suspects = []
     for line, row in rows:
         for index, cell in enumerate(row):
-            if len(seen[index]) <= _FEW_VALUES:
+            if len(seen[index]) <= _FEW_VALUES and len(cell) < 100:
                 seen[index].add(cell.strip())
         if "\n" in (whole := mark.join(row)):
             parts = [part.split(mark) for part in whole.split("\n") if part]
@@ -134,26 +139,33 @@ def _unmerged(rows: Iterable[tuple[int, Cells]], path: Path, mark: str) -> Itera
                 suspects.append((line, parts))
         yield line, row
     for (line, parts), (index, values) in itertools.product(suspects, seen.items()):
-        if len(values) <= _FEW_VALUES and all(part[index].strip() in values - {""} for part in parts):
+        if all(
+            cell and (cell in values or _NUMBER.fullmatch(cell)) for cell in (part[index].strip() for part in parts)
+        ):
             fault = f"a quote is not closed until line {line + len(parts) - 1}, which makes one row of {len(parts)}"
             raise _misquoted(Place(path, "line", line), fault, mark)
 
 
 def _misquoted(place: Place, fault: str, mark: str) -> UserError:
-    return UserError(f'{place}: {fault}. Put a text that holds {mark!r} or a quote in quotes, and write its own as "".')
+    return UserError(
+        f"{place}: {fault}. Give each row every field, put a text that holds {mark!r} or a quote in quotes, and "
+        'write its own quotes as "".'
+    )
 
 
 def _named(rows: Iterable[tuple[int, Cells]], names: Cells, path: Path, unit: str) -> Iterator[Row]:
-    """Without empty rows, and without the header where joined files repeat it."""
+    """Without empty rows, and without the header where joined files repeat it. A lone "" is an empty text."""
     for number, row in rows:
-        if _filled(row) and (row != names or len(names) == 1 or names[0] == "1"):
+        if (_filled(row) or (unit == "line" and row == [""] and len(names) == 1)) and (
+            row != names or len(names) == 1 or names[0] == "1"
+        ):
             yield Place(path, unit, number), dict(zip(names, row, strict=False))
 
 
 class Workbook:
     """The one sheet of an Excel or OpenDocument file that holds the table. Formulas give their saved values."""
 
-    def __init__(self, path: Path, wanted: str | None, is_header: Callable[[Cells], bool]) -> None:
+    def __init__(self, path: Path, wanted: str | None, is_header: Callable[[Cells], int]) -> None:
         import python_calamine
 
         try:
@@ -171,7 +183,7 @@ class Workbook:
             top = itertools.islice(((n, {"": cells}) for n, cells in rows if _filled(cells)), _HEADER_ROWS)
             if header := _header(list(top), is_header):
                 tables[name] = header, rows
-        tables = {name: table for name, table in tables.items() if table[0].recognised} or tables
+        tables = {name: table for name, table in tables.items() if table[0].familiar} or tables
         if len(tables) != 1:
             problem = (
                 "several sheets hold a table" if tables else f"no sheet{f' {wanted!r}' * bool(wanted)} holds a table"

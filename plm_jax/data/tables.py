@@ -40,9 +40,11 @@ def read_json(path: Path, encoding: str) -> Any:
 
 def only_array(content: Any) -> list[Any]:
     """The records of a JSON file: an array, an object's only array, or else the one record that it is."""
-    if isinstance(content, dict) and len(arrays := [v for v in content.values() if isinstance(v, list)]) == 1:
-        return arrays[0]
-    return content if isinstance(content, list) else [content]
+    if not isinstance(content, dict):
+        return content if isinstance(content, list) else [content]
+    arrays = [value for value in content.values() if isinstance(value, list)]
+    arrays = [array for array in arrays if array and isinstance(array[0], dict)] if len(arrays) > 1 else arrays
+    return arrays[0] if len(arrays) == 1 else [content]
 
 
 def _parsed(text: str, path: Path, line: int) -> Any:

@@ -1,5 +1,6 @@
 """The text column of a table, for pre-training."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -59,10 +60,11 @@ def read_parquet(path: Path, wanted: str | None) -> Iterator[str]:
 
 
 def read_delimited(path: Path, encoding: str, wanted: str | None, usual_delimiter: str) -> Iterator[str]:
-    header = sheets.find_header(path, encoding, usual_delimiter, lambda cells: _find_column(cells, wanted) is not None)
+    header = sheets.find_header(path, encoding, usual_delimiter, lambda cells: 2 * bool(_find_column(cells, wanted)))
     if header is None:
         return iter(())
-    if not header.recognised and not header.cells[0].strip().isidentifier():  # or it is one column, under any name
+    if not header.familiar and not header.cells[0].strip().isidentifier():  # or it is one column, under any name
         raise _no_column(header.cells, wanted, path)
     column = text_column(header.cells, wanted, path)
+    header = dataclasses.replace(header, spaced=True)
     return texts_of(sheets.read_delimited(path, encoding, header, header.cells.index(column) + 1), column)

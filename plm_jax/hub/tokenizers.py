@@ -34,6 +34,10 @@ def tokenizer_files(
         kind = "PreTrainedTokenizerFast" if "tokenizer.json" in files else "SentencePieceBackend"
         config |= {"tokenizer_class": kind, "model_input_names": inputs, "model_max_length": arch.max_positions}
         config |= {f"{role}_token": spelling for role, spelling in _spellings(tokenizer).items()}
+    if own.get("add_prefix_space"):  # some classes take this from the config, and others from the file
+        files["tokenizer.json"] = files["tokenizer.json"].replace(
+            b'"add_prefix_space": false', b'"add_prefix_space": true'
+        )
     config.setdefault("model_max_length", arch.max_positions)
     return files | {"tokenizer_config.json": json.dumps(config | own, indent=1, ensure_ascii=False).encode()}
 

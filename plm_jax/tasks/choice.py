@@ -44,13 +44,24 @@ class Choice(Task):
 
     @classmethod
     def needs(cls, settings: Any) -> Needs:
-        return Needs(_COLUMNS, (*TEXTS, "context premise story ctx goal"), (), joined=_JOINED, pair=False, choices=True)
+        return Needs(
+            _COLUMNS,
+            (*TEXTS, "context premise story ctx goal"),
+            (),
+            joined=_JOINED,
+            pair=False,
+            choices=True,
+            is_label=lambda cell: len(cell) == 1,
+        )
 
     @classmethod
     def parse(cls, record: Record, *, labelled: bool) -> Record:
         where, cells = record.where, record.choices
         if len(cells) == 1:
-            cells = as_list(cells[0].get("text") if isinstance(cells[0], dict) else cells[0]) or cells
+            (cell,) = cells
+            if isinstance(cell, dict):  # lists of texts and of letters, or texts by letter
+                cell = cell.get("text") or [cell[letter] for letter in sorted(cell)]
+            cells = as_list(cell) or cells
         choices = [as_text(cell, where) for cell in cells]
         while choices and not choices[-1].strip():  # a table is as wide as its longest question
             choices.pop()
@@ -65,6 +76,8 @@ class Choice(Task):
                 f"{records[0].where.file}: the labels may count the choices from 0 or from 1. Say which, with "
                 "objective.numbering."
             )
+        for record in records:
+            _position(record, numbering)
         return {"numbering": numbering}
 
     @classmethod

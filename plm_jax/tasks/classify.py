@@ -69,12 +69,20 @@ class Classify(Task):
                 raise UserError(f"{where}: {odd[0]} is {str(label[odd[0]])[:40]!r}. Columns of labels hold 0 or 1.")
             return with_label(record, [name for name, mark in marks.items() if mark in _YES])
         if (names := as_list(label)) is not None:
-            return with_label(record, [label_name(name, where) for name in names])
+            names = [label_name(name, where) for name in names]
+            if len(names) > 2 and set(map(key, names)) <= _YES | _NO:  # a 0 or 1 for each label
+                names = [str(index) for index, mark in enumerate(names) if key(mark) in _YES]
+            return with_label(record, names)
         return with_label(record, "" if label is None or not str(label).strip() else label_name(label, where))
 
     @classmethod
     def fit(cls, settings: Any, records: Sequence[Record], earlier: Section) -> dict[str, Any]:
         multi_label = _is_multi_label(records) if settings.multi_label is None else settings.multi_label
+        if all(
+            isinstance(each.label, list) and len(each.label) == 2 and {*map(key, each.label)} <= {"0", "1"}
+            for each in records
+        ):
+            raise UserError(f"{records[0].where}: [0, 1] may list labels or mark them. Give the labels' names.")
         names = [name for record in records for name in _names(record, multi_label)]
         labels = settings.labels or find_labels(names, earlier.get("labels"))
         if not settings.labels:
@@ -156,19 +164,24 @@ class Classify(Task):
 def _names(record: Record, multi_label: bool) -> list[str]:
     label = record.label
     if multi_label:
-        return label if isinstance(label, list) else list(filter(None, _SEPARATORS.split(label)))
+        return label if isinstance(label, list) else _parts(label)
     if isinstance(label, list) and len(label) != 1:
         raise UserError(f"{record.where}: {len(label)} labels, where one is needed. See objective.multi_label.")
     return label if isinstance(label, list) else [label_name(label, record.where)]
 
 
+def _parts(label: str) -> list[str]:
+    return list(filter(None, _SEPARATORS.split(label.removeprefix("[").removesuffix("]").strip())))
+
+
 def _is_multi_label(records: Sequence[Record]) -> bool:
-    """`a, b` is two labels if `a` or `b` is also found in other company."""
+    """`a, b` is two labels if `a` or `b` is also found alone; `1,5` only if both are."""
     if any(isinstance(record.label, list) and len(record.label) != 1 for record in records):
         return True
     values = {key(record.label) for record in records if isinstance(record.label, str)}
-    parts = [set(_SEPARATORS.split(value)) for value in values]
-    return any(len(own) > 1 and not own.isdisjoint(values) and not all(map(str.isdecimal, own)) for own in parts)
+    parts = [set(_parts(value)) for value in values]
+    alone = {name for own in parts if len(own) == 1 for name in own}
+    return any(own <= alone if all(map(str.isdecimal, own)) else own & alone for own in parts if len(own) > 1)
 
 
 def _check_classes(labels: Sequence[str], examples: int, file: object) -> None:

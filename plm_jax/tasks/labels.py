@@ -36,6 +36,10 @@ def key(name: str) -> str:
     return re.sub(r"^(?:label_)?(-?\d+)(?:\.0+)?$", r"\1", name.casefold())
 
 
+def are_same(names: Iterable[str], others: Iterable[str]) -> bool:
+    return sorted(map(key, names)) == sorted(map(key, others))
+
+
 def find_labels(names: Iterable[str], earlier: Sequence[str] | None) -> tuple[str, ...]:
     """Each in its commonest spelling. A starting model with the same labels keeps its order, and so its head."""
     spellings = collections.defaultdict(list)
@@ -43,7 +47,7 @@ def find_labels(names: Iterable[str], earlier: Sequence[str] | None) -> tuple[st
         spellings[key(name)].append(name)
     for own in [own for own in spellings.values() if len(own) > 1][:5]:
         say(f"{' and '.join(map(repr, own))} are one label. To keep them apart, list all labels in objective.labels.")
-    if earlier and sorted(map(key, earlier)) == sorted(spellings):
+    if earlier and are_same(earlier, spellings):
         return tuple(earlier)
     by_number = sorted(spellings, key=lambda name: (int(name) if re.fullmatch(r"-?\d{1,18}", name) else 0, name))
     return tuple(spellings[name][0] for name in by_number)

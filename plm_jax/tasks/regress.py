@@ -1,5 +1,6 @@
 """A number for a text or a pair. The network learns it in standard units, so the rate suits prices and scores alike."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
@@ -14,7 +15,7 @@ from plm_jax.errors import UserError
 from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.pieces import Piece
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, with_label
+from plm_jax.tasks.task import DeviceFields, Head, Prediction, Section, Task, with_label
 from plm_jax.transfer import Weights
 
 _COLUMNS = ("label labels score", "value target rating stars similarity similarityscore relatednessscore y 分数 评分")
@@ -34,7 +35,7 @@ class Regress(Task):
 
     @classmethod
     def needs(cls, settings: Any) -> Needs:
-        return Needs(_COLUMNS, pair=settings.pair)
+        return Needs(_COLUMNS, pair=settings.pair, is_label=lambda cell: bool(re.fullmatch(r"[-+]?\d[\d.,]*", cell)))
 
     @classmethod
     def parse(cls, record: Record, *, labelled: bool) -> Record:
@@ -68,6 +69,15 @@ class Regress(Task):
             "spearman": float(stats.spearmanr(gold, found).statistic) if varies else 0.0,
             "rmse": float(np.sqrt(np.mean((gold - found) ** 2))),
         }
+
+    def inherited_classifier(self, kernel: np.ndarray, bias: np.ndarray, earlier: Section) -> Head | None:
+        """It gives the same values in the new units, unless those are far from the data's."""
+        factor = np.float32(earlier["scale"] / self.settings.scale)
+        kernel, bias = (
+            kernel * factor,
+            bias * factor + np.float32((earlier["mean"] - self.settings.mean) / self.settings.scale),
+        )
+        return (kernel, bias) if np.linalg.norm(kernel) + abs(bias[0]) < 10 else None
 
     def exported(self, weights: Weights) -> tuple[Weights, dict[str, Any]]:
         """The output layer takes the units over."""

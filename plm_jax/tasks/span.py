@@ -55,7 +55,7 @@ class Span(Task):
     @classmethod
     def needs(cls, settings: Any) -> Needs:
         columns = ("answers answer answertext label 答案",)
-        return Needs(columns, ("question query",), _PAIRS, pair=True, with_label="answerstart")
+        return Needs(columns, ("question query",), _PAIRS, pair=True, with_label="answerstart start startchar")
 
     @classmethod
     def parse(cls, record: Record, *, labelled: bool) -> Record:
@@ -63,7 +63,9 @@ class Span(Task):
         if not labelled:
             return record
         try:
-            return with_label(record, [answer for answer in _answers(record.label, record.where) if answer["text"]])
+            return with_label(
+                record, [answer for answer in _answers(record.label, record.text_pair, record.where) if answer["text"]]
+            )
         except (KeyError, ValueError, TypeError, SyntaxError):
             raise UserError(
                 f"{record.where}: {str(record.label)[:40]} is no answer. Give its text, or text and answer_start."
@@ -79,7 +81,7 @@ class Span(Task):
 
     @classmethod
     def group(cls, record: Record) -> str:
-        return record.text_pair
+        return " ".join(record.text_pair.casefold().split())
 
     @property
     def outputs(self) -> int:
@@ -95,13 +97,16 @@ class Span(Task):
             question, (ids, ranges) = whole_question[: min(_LONGEST_QUESTION, free // 2)], contexts[record.text_pair]
             size, first = free - len(question), len(question) + 1 + vocabulary.pair_separators
             overlap, answer = min(self.settings.overlap, size // 2), _answer_tokens(record, ranges)
-            for start in range(0, max(1, len(ids) - overlap), size - overlap):
+            starts = range(0, max(1, len(ids) - overlap), size - overlap)
+            holding = [start for start in starts if answer and start <= answer[0] and answer[1] < start + size]
+            usable = bool(holding) or not record.label
+            for start in starts:
                 fields = framed(vocabulary, question, own := ids[start : start + size])
                 fields["allowed"] = np.zeros(len(fields["ids"]), bool)
                 fields["allowed"][0] = fields["allowed"][first : first + len(own)] = True
-                is_here = answer is not None and start <= answer[0] and answer[1] < start + size
-                target = np.array(np.subtract(answer, start - first) if answer and is_here else (0, 0), np.int32)
-                usable = answer is not None or not record.label
+                target = np.array(
+                    np.subtract(answer, start - first) if answer and start in holding else (0, 0), np.int32
+                )
                 facts = {} if record.label is None else {"targets": target, "usable": np.bool_(usable)}
                 note = _Window(first, ranges[start : start + size])
                 yield Piece(fields, facts, len(question) < len(whole_question), usable, note)
@@ -148,19 +153,21 @@ class Span(Task):
         return figures
 
 
-def _answers(value: Any, where: object) -> Iterator[dict[str, Any]]:
-    if isinstance(value, str) and re.match(r"""\s*\[?\s*\{\s*['"]""", value):  # a cell that pandas wrote
-        value = ast.literal_eval(re.sub(r"array\((\[.*?\]),?\s*(dtype=\w+)?\)", r"\1", value.strip(), flags=re.DOTALL))
+def _answers(value: Any, context: str, where: object) -> Iterator[dict[str, Any]]:
+    if isinstance(value, str) and value not in context:
+        if re.match(r"""\s*\[?\s*\{\s*['"]""", value):  # a cell that pandas wrote
+            value = ast.literal_eval(re.sub(r"array\((\[.*?\]),?\s*(dtype=\w+)?\)", r"\1", value.strip(), flags=re.S))
+        elif (listed := as_list(value)) is not None:
+            value = listed
     if isinstance(value, dict):
-        starts = next((own for name, own in value.items() if "start" in plain(name)), None)
-        texts = next(own for name, own in {**value, "": None}.items() if "start" not in plain(name))
-        texts, starts = value.get("text", texts), as_list(starts) or [starts]
-        for text, start in zip(
-            [texts] if (listed := as_list(texts)) is None else listed, [*starts, *[0] * 99], strict=False
-        ):
-            yield {"text": as_text(text, where).strip(), "answer_start": int(float(start or 0))}
-    elif (listed := as_list(value)) is not None:
-        yield from (answer for each in listed for answer in _answers(each, where))
+        parts = {re.sub(".*(start|end).*", r"\1", plain(name)): own for name, own in value.items()}
+        starts, end = parts.pop("start", 0), parts.pop("end", None)
+        texts = parts.get("text", next(iter(parts.values()))) if parts else context[int(starts) : int(end or 0)]
+        for number, answer in enumerate(_answers(texts, context, where)):
+            start = [*(as_list(starts) or [starts]), *[0] * number][number]
+            yield answer | {"answer_start": int(float(as_text(start, where) or 0))}
+    elif not isinstance(value, str) and (listed := as_list(value)) is not None:
+        yield from (answer for each in listed for answer in _answers(each, context, where))
     else:
         yield {"text": as_text(value, where).strip(), "answer_start": 0}
 

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
@@ -135,8 +136,9 @@ class Tag(Task):
         figures = {"accuracy": float(metrics.accuracy_score(gold, found)) if any(gold) else 0.0}
         if _marks_entities(names):
             gold, found = (list(map(_in_iobes_letters, side)) for side in (gold, found))
-            for name in "f1", "precision", "recall":
-                figures[name] = float(getattr(metrics, f"{name}_score")(gold, found, zero_division=0))
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # NumPy's, about seqeval's counts
+                for name in "f1", "precision", "recall":
+                    figures[name] = float(getattr(metrics, f"{name}_score")(gold, found, zero_division=0))
         return figures
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from plm_jax.console import say
 from plm_jax.data.batches import Stream
 from plm_jax.data.columns import Needs
 from plm_jax.data.dataset import same_input
@@ -18,11 +19,13 @@ from plm_jax.models.layers import Dense, dropout
 from plm_jax.models.transformer import Encoder, pick
 from plm_jax.objective import Batch, Objective, Terms
 from plm_jax.objectives.masking import Examples
+from plm_jax.tasks.labels import Labels, are_same
 from plm_jax.tasks.pieces import Piece, fitted, training_stream
 from plm_jax.transfer import Weights, with_some_words
 
 Prediction = dict[str, Any]
 DeviceFields = Mapping[str, Array]
+Head = tuple[np.ndarray, np.ndarray]  # kernel and bias
 Section = Mapping[str, Any]  # a config's `objective`
 
 
@@ -105,16 +108,28 @@ class Task(Objective):
         return self.clone(arch=arch, word_ids=ids.astype(np.int32).tobytes())
 
     def inherit(self, weights: Weights, earlier: Section, name: str) -> Weights:
-        """An output layer is kept only if its outputs mean the same."""
-        labels = getattr(self.settings, "labels", None)
-        if earlier["name"] != name or list(labels or ()) != list(earlier.get("labels") or ()):
-            weights = {key: array for key, array in weights.items() if not key.startswith("classifier/")}
+        weights = dict(weights)
+        if "classifier/kernel" in weights:
+            kernel, bias = weights.pop("classifier/kernel"), weights.pop("classifier/bias")
+            if earlier["name"] == name and (head := self.inherited_classifier(kernel, bias, earlier)):
+                weights["classifier/kernel"], weights["classifier/bias"] = head
+            else:
+                say("The starting model's classifier is for another task, other labels or other values, and is left.")
         if self.word_ids:
             weights = with_some_words(weights, np.frombuffer(self.word_ids, np.int32))
         if self.arch.pre_norm:  # ModernBERT's heads share this part
             shared = (key for key in weights if key.startswith(("token_head/dense", "token_head/norm")))
             weights = {key.replace("token_head", "transform"): weights[key] for key in shared} | weights
         return weights
+
+    def inherited_classifier(self, kernel: np.ndarray, bias: np.ndarray, earlier: Section) -> Head | None:
+        """From a model of the same task. It is kept if it has the same labels, in any order."""
+        if not hasattr(self.settings, "labels"):
+            return kernel, bias
+        if not are_same(self.settings.labels, earlier["labels"]):
+            return None
+        order = [Labels(earlier["labels"]).index(name, "") for name in self.settings.labels]
+        return kernel[:, order], bias[order]
 
     def exported(self, weights: Weights) -> tuple[Weights, dict[str, Any]]:
         """The weights that it uses, and its `objective` settings that must travel with them."""
@@ -163,7 +178,7 @@ def describe(encoded: list[list[Piece]], seq_len: int) -> str:
     counts = {
         f"truncated to seq_len={seq_len}": sum(any(piece.truncated for piece in own) for own in encoded),
         "split into windows": sum(len(own) > 1 for own in encoded) or None,
-        "not learned from, as no answer is in the context": sum(not own[0].usable for own in encoded) or None,
+        "not learned from, as no window holds their answer": sum(not own[0].usable for own in encoded) or None,
     }
     tokens = sum(len(piece) for own in encoded for piece in own)
     notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count is not None)
