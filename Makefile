@@ -42,7 +42,9 @@ parity: .venv-peer/installed
 
 parity-full: .venv-peer/installed
 	$(PEER)/pytest --quiet --capture no --full parity/test_published.py parity/test_training.py
+	$(PEER)/pytest --quiet --full parity/test_fine_tuned.py -k published
 
 bench: install .venv-peer/installed
 	$(BIN)/python bench/step.py --peer $(PEER)/python
 	$(if $(TEXT),$(BIN)/python bench/data.py '$(TEXT)',@echo 'Add TEXT=FOLDER to time preparation and input too.')
+	$(if $(TASKS),$(BIN)/python bench/finetune.py '$(TASKS)' --peer $(PEER)/python,@echo 'Add TASKS=FOLDER to time fine-tuning too.')

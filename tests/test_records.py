@@ -230,9 +230,11 @@ def test_several_labels_to_a_text(saved):
 
 
 def test_spellings_of_a_label_are_one_label_and_numbers_sort_as_numbers(saved):
-    assert fit(saved("a.csv", "text,label\na,Pos\nb,pos \nc,pos\nd,neg\n"))["labels"] == ("neg", "pos")
+    assert fit(saved("a.csv", "text,label\na,Pos.\nb,pos \nc,pos\nd,neg\n"))["labels"] == ("neg", "pos")
     assert fit(saved("b.csv", "text,label\na,10\nb,2\nc,2.0\nd,-1\n"))["labels"] == ("-1", "2", "10")
-    assert [r.label for r in read(saved("c.csv", "text;score\na;3,5\nb;\u22121e3\n"), "regress")] == [3.5, -1000]
+    assert [
+        r.label for r in read(saved("c.csv", "text;score\na;3,5\nb;\u22121e3\nc;1.200,5\nd;1.200\n"), "regress")
+    ] == [3.5, -1000, 1200.5, 1.2]
 
 
 MANY = "".join(f"text number {number},{number % 2}\n" for number in range(30))
@@ -282,6 +284,8 @@ MANY = "".join(f"text number {number},{number % 2}\n" for number in range(30))
         ("classify", "a.xlsx", "PK cut", "not a readable workbook"),
         ("classify", "a.train", b"0 caf\xe9\n", r"line 1: .*data\.encoding"),
         ("regress", "a.csv", 'text,score\na,"1,234"\n', "line 2: the comma in 1,234"),
+        ("regress", "a.csv", "text,score\na,1\nb,2\nc,2\nTotal,5\n", "line 5: this is the total"),
+        ("classify", "a.csv", "text,label\na,x\nb,#N/A\n", "line 3: the label is #N/A"),
         ("regress", "a.csv", "text,score\na,1\nb,nan\n", "line 3: 'nan' is not a plain number"),
         ("tag", "a.conll", "a O\n" * 20 + "b\n", "line 21: 1 fields"),
         ("tag", "a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: 2 words and 1 tags"),

@@ -285,7 +285,10 @@ def test_a_probe_is_logged_and_changes_nothing(small, labelled, tmp_path):
 
 
 def test_batches_from_a_sorted_file_mix_the_classes_and_waste_little(settings, tmp_path):
-    records = sorted(make_records("classify", 2048), key=lambda record: record["label"])
+    records = [
+        each | {"text": each["text"] + " in the" * (n % 20)} for n, each in enumerate(make_records("classify", 2048))
+    ]
+    records.sort(key=lambda record: record["label"])
     overrides = {"data.train": write_jsonl(tmp_path / "a.jsonl", records), "data.held_out": 0}
     setup = experiment(settings("classify") | overrides, "classify")
     batches = [batch_at(setup, step)["examples"] for step in range(1, 65)]
@@ -294,7 +297,7 @@ def test_batches_from_a_sorted_file_mix_the_classes_and_waste_little(settings, t
     in_file = np.unique([record["label"] for record in records], return_counts=True)[1]
     assert np.bincount(np.ravel(labels)) == pytest.approx(in_file, abs=1)  # a stratum may end an example late
     rows = np.concatenate([batch["segments"][batch["present"].any(axis=-1)] for batch in batches])
-    assert (rows > 0).mean() > 0.9
+    assert (rows > 0).mean() > 0.85  # a row for each would be little over half full
 
 
 @given(st.lists(st.text(" aT\u00e9\u0301\ufb01北😀\n", max_size=20), min_size=3, max_size=3))

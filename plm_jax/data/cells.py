@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+import unicodedata
 from typing import Any
 
 from plm_jax.errors import UserError
@@ -36,9 +37,12 @@ def as_list(value: Any) -> list[Any] | None:
 
 
 def as_number(value: Any, where: object) -> float:
-    text = str(value).strip().replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", str(value)).strip().replace("\N{MINUS SIGN}", "-")
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
         raise UserError(f"{where}: the comma in {text} may mark decimals or thousands. Write a point, or no mark.")
+    if grouped := re.fullmatch(r"[-+]?\d{1,3}(?:([,. ])\d{3})(?:\1\d{3})*((?!\1)[.,]\d+)?", text):
+        is_clear = grouped[2] or grouped[1] == " " or text.count(grouped[1]) > 1
+        text = text.replace(grouped[1], "") if is_clear else text
     try:
         number = float(text.replace(",", "." if re.fullmatch(r"[-+]?\d+,\d+", text) else ","))
     except ValueError:

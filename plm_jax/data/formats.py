@@ -15,7 +15,7 @@ from plm_jax.data.tables import Row
 from plm_jax.errors import UserError
 from plm_jax.settings import Source
 
-_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet", ".xml": "copa"}
+_SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet", ".xml": "copa"}
 _SUFFIXES |= dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "excel") | {".conllu": "conllu"}
 
 
@@ -26,8 +26,10 @@ def format_of(file: File, source: Source, needs: Needs) -> str:
     if suffix in _SUFFIXES and not (suffix == ".tsv" and needs.words):
         return _SUFFIXES[suffix]
     top = head(file.path, source.encoding)
-    if is_json_lines(top, suffix) or suffix == ".json":
-        return "jsonl" if is_json_lines(top, suffix) else "json"
+    if is_json_lines(top, suffix) or (suffix in (".jsonl", ".ndjson") and top[:1] not in (["["], ["{"])):
+        return "jsonl"
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return "json"
     lines = list(filter(None, top))
     if needs.words and (width := annotated.conll_width(top)):
         rows = [fields for fields in map(annotated.conll_fields, lines) if len(fields) == width]

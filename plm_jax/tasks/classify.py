@@ -1,5 +1,6 @@
 """A class, or any number of classes, for a text or a pair of texts."""
 
+import collections
 import math
 import re
 from collections.abc import Sequence
@@ -90,6 +91,8 @@ class Classify(Task):
         if multi_label and settings.metric == "mcc":
             raise UserError("objective.metric=mcc is not defined for several labels to a text. Choose f1.")
         say(f"Labels        {tally(names, labels)}" + "; any number to a text" * multi_label)
+        if lone := [name for name, count in collections.Counter(map(key, names)).items() if count == 1]:
+            say(f"  Only one example each, which may be a slip: {', '.join(map(repr, lone[:20]))}")
         pair = records[0].text_pair is not None
         return {
             "labels": labels,

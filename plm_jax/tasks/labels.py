@@ -3,6 +3,7 @@
 import collections
 import functools
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
@@ -11,6 +12,8 @@ import pydantic
 from plm_jax.console import say
 from plm_jax.data.cells import as_text
 from plm_jax.errors import UserError
+
+_NO_VALUE = {"", "NaN", "#N/A", "#DIV/0!", "#NAME?", "#REF!", "#VALUE!"}  # as pandas and spreadsheets write it
 
 
 def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -25,15 +28,16 @@ LabelNames = Annotated[tuple[str, ...], pydantic.AfterValidator(_distinct)]
 def label_name(value: Any, where: object) -> str:
     if isinstance(value, list | dict):
         raise UserError(f"{where}: expected a label, found {str(value)[:40]}. Name the right column with data.label.")
-    if not (name := as_text(value, where).strip()):
-        raise UserError(f"{where}: the label is empty. Fill it in, or remove the record.")
+    if (name := as_text(value, where).strip()) in _NO_VALUE:
+        raise UserError(f"{where}: the label is {name or 'empty'}. Fill it in, or remove the record.")
     return name.lower() if isinstance(value, bool) else name
 
 
 @functools.lru_cache(2**16)
 def key(name: str) -> str:
     """transformers calls unnamed labels LABEL_0, LABEL_1 and so on."""
-    return re.sub(r"^(?:label_)?(-?\d+)(?:\.0+)?$", r"\1", name.casefold())
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"^(?:label_)?(-?\d+)(?:\.0*)?$|^(\w{3,})\.$", r"\1\2", folded)
 
 
 def are_same(names: Iterable[str], others: Iterable[str]) -> bool:

@@ -46,6 +46,8 @@ class Regress(Task):
         values = np.array([record.label for record in records])
         if values.min() == values.max():
             raise UserError(f"{records[0].where.file} has only the value {values[0]:g}. Check data.label.")
+        if len(values) > 3 and values[-1] > values[:-1].max() and np.isclose(values[-1], values[:-1].sum()):
+            raise UserError(f"{records[-1].where}: this is the total of the rows above. Remove it.")
         return {"mean": float(values.mean()), "scale": float(values.std()), "pair": records[0].text_pair is not None}
 
     def targets(self, records: Sequence[Record]) -> np.ndarray:
