@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
@@ -21,7 +22,8 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
     """Yields `advance(done, note)`. A terminal gets a bar; a log file gets a line now and then."""
     columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
     live = _console.is_terminal
-    with Progress(*columns, TimeRemainingColumn(), console=_console, transient=True, disable=not live) as bar:
+    options: dict[str, Any] = {"transient": True, "disable": not live, "redirect_stdout": False}  # results stay there
+    with Progress(*columns, TimeRemainingColumn(), console=_console, **options) as bar:
         task = bar.add_task("", total=total, completed=done)
         last_line = time.monotonic()
 

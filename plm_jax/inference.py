@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -60,7 +60,9 @@ class Inference:
         if truncated:
             say(f"{truncated:,} of {done:,} records were truncated to seq_len={self._config.seq_len}.")
 
-    def run(self, params: Any, encoded: list[list[Piece]], report: Any) -> tuple[list[list[np.ndarray]], Terms]:
+    def run(
+        self, params: Any, encoded: list[list[Piece]], report: Callable[[float], None]
+    ) -> tuple[list[list[np.ndarray]], Terms]:
         """Each piece's outputs, and the sums of the terms. `report` is told the share that is done."""
         pieces = [piece for own in encoded for piece in own]
         apart = sum(len(piece) for piece in pieces if len(piece) <= _SHORT) > _WORTH_A_PROGRAM

@@ -67,7 +67,7 @@ class Objective(nn.Module):
     @nn.nowrap
     def inherit(self, weights: Weights, earlier: Mapping[str, Any], name: str) -> Weights:
         """What it takes from a starting model, whose `objective` section is `earlier`. `name` is its own."""
-        return {key: array for key, array in weights.items() if not key.startswith(("classifier/", "transform/"))}
+        return weights
 
     @nn.nowrap
     def rank(self, figures: Mapping[str, float]) -> float | None:

@@ -16,7 +16,8 @@ from plm_jax.data.order import Shuffle, interleave
 from plm_jax.hashing import Bits, fold, root
 
 FILLER = -1
-_EXAMPLES_TO_JUDGE = 20_000  # all of a short run, which then compiles one program
+_EXAMPLES_TO_JUDGE = 20_000
+_STEPS_TO_COMPILE = 40  # about what a program costs
 Fields = dict[str, np.ndarray]
 HostBatch = dict[str, Fields]  # each array is [micro-batches, rows, ...]
 
@@ -137,11 +138,19 @@ class Batches:
         """How many batches `in_order` takes to give every example once."""
         return max(math.ceil(sum(stream.mix.sizes) / stream.batch_size) for stream in self._streams.values())
 
-    def usual_rows(self, steps: range = range(1, 17)) -> int:
-        """The rows that nearly every step fits into, judged by the first. Packing needs fewer than `batch_size`."""
+    def usual_rows(self, steps: range) -> int:
+        """The rows to provide for a step, judged by the first ones. Packing needs fewer than `batch_size`.
+
+        A step that needs more runs twice, in a second program. That is cheaper than padding all steps for a rare one.
+        """
         name, stream = next(iter(self._streams.items()))
-        steps, slots = steps[: 1 + _EXAMPLES_TO_JUDGE // stream.batch_size], np.arange(stream.batch_size)
-        return max(stream.rows_needed(self._samplers[name].shuffled(step, slots)) for step in steps or [1])
+        first, slots = steps[: 1 + _EXAMPLES_TO_JUDGE // stream.batch_size], np.arange(stream.batch_size)
+        needed = np.array([stream.rows_needed(self._samplers[name].shuffled(step, slots)) for step in first or [1]])
+
+        def cost(rows: int) -> float:
+            return rows * (np.ceil(needed / rows).mean() * len(steps) + _STEPS_TO_COMPILE * (rows < needed.max()))
+
+        return min(set(needed.tolist()), key=lambda rows: (cost(rows), rows))
 
     def row_tokens(self, seq_len: int) -> int:
         return next(iter(self._streams.values())).row_tokens(seq_len)

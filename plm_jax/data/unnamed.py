@@ -4,46 +4,46 @@ import collections
 import dataclasses
 import re
 
-from plm_jax.data.columns import Needs, given_columns
+from plm_jax.data.columns import Columns, Needs, given_columns
 from plm_jax.data.tables import Row
 from plm_jax.errors import UserError
 from plm_jax.settings import Reading
+
+_SENTENCE = re.compile(r"\S\s+\S+\s+\S|.{25}|[.!?。！？]$")  # and so no column's name
 
 
 def by_position(kind: str, top: list[Row], names: list[str], reading: Reading, needs: Needs) -> Needs:
     """Returns `needs` with the columns to take, or asks where the first row may be a header or they are unclear."""
     cells = {name: [str(row.get(name)).strip() for _, row in top] for name in names}
-    given = given_columns(reading)
-    if kind == "conll":
-        counts = len(names) > 2 and all(map(str.isdecimal, cells["1"]))
-        found = {"text": ["2" if counts else "1"], "label": names[1:][-1:]}
-        if _fits(needs, cells):
-            return needs
-        if not (counts and len(names) > 3 and needs.labelled and "label" not in given):
-            return dataclasses.replace(needs, remembered=found)
-    else:
-        labels = [
-            name for name in names if _holds_labels(cells[name], needs) and (name == names[-1] or not needs.words)
-        ]
-        opens_with_data = any(
-            len(own[0].split()) > 2 or len(own[0]) > 24 or own[0][-1:] in ".!?。！？"
-            for own in cells.values()
-            if own[0]
-        )
-        if _fits(needs, cells):
-            return needs
-        if len(names) == 2 and len(labels) == 1 and not needs.pair:
-            return dataclasses.replace(needs, remembered={"label": labels, "text": sorted({*names} - {*labels})})
-        label = given.get("label", [""])[0] if needs.labelled else ""
-        if ("text" in given and (label in labels or opens_with_data or not label)) or (
-            len(names) == 1 and opens_with_data
-        ):
-            return dataclasses.replace(needs, remembered={})
+    if _fits(needs, cells):
+        return needs
+    if (found := (_in_conll if kind == "conll" else _in_table)(cells, given_columns(reading), needs)) is not None:
+        return dataclasses.replace(needs, remembered=found)
     listed = ", ".join(repr(own[0][:40]) for own in list(cells.values())[:30])
     raise UserError(
         f"{top[0][0]}: it is not clear which columns hold the text and the label. The first row has {listed}. If those "
         "are names, give them as data.text and data.label. If the file has no header, give column numbers from 1."
     )
+
+
+def _in_conll(cells: dict[str, list[str]], given: Columns, needs: Needs) -> Columns | None:
+    """Files that count their words often have further columns after the tag."""
+    counts = len(cells) > 2 and all(map(str.isdecimal, cells["1"]))
+    if counts and len(cells) > 3 and needs.labelled and "label" not in given:
+        return None
+    return {"text": ["2" if counts else "1"], "label": list(cells)[1:][-1:]}
+
+
+def _in_table(cells: dict[str, list[str]], given: Columns, needs: Needs) -> Columns | None:
+    candidates = list(cells)[-1:] if needs.words else cells
+    labels = [name for name in candidates if _holds_labels(cells[name], needs)]
+    if len(cells) == 2 and len(labels) == 1 and not needs.pair:
+        return {"label": labels, "text": sorted({*cells} - {*labels})}
+    opens_with_data = any(_SENTENCE.search(own[0]) for own in cells.values())
+    if "text" not in given:
+        return {} if len(cells) == 1 and opens_with_data else None
+    label = given.get("label", [""])[0] if needs.labelled else ""
+    return {} if opens_with_data or not label or label in labels else None
 
 
 def _fits(needs: Needs, cells: dict[str, list[str]]) -> bool:
