@@ -101,7 +101,8 @@ class Saver:
             preservation_policy=policies.AnyPreservationPolicy(keep), cleanup_tmp_directories=True
         )
         self._folder = folder
-        self._manager = ocp.CheckpointManager(folder.absolute(), options=options)
+        handler = ocp.PyTreeCheckpointHandler(use_compression=False)  # weights hardly shrink, and trying takes long
+        self._manager = ocp.CheckpointManager(folder.absolute(), options=options, item_handlers={"state": handler})
 
     def is_best(self, score: float | None) -> bool:
         return score is not None and (self._best.score is None or score >= self._best.score)

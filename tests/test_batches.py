@@ -107,10 +107,11 @@ def test_hosts_build_their_own_rows_of_one_batch(small, objective, micro_batches
     setup = experiment(small | {"objective.name": objective})
     ((stream, whole),) = batch_at(setup, 500).items()
     parts = [batch_at(setup, 500, Split(Fraction(1, micro_batches), devices, host, hosts)) for host in range(hosts)]
+    used = whole["segments"].any(axis=-1).sum()
     for field, expected in whole.items():
         joined = np.concatenate([part[stream][field] for part in parts], axis=1).reshape(-1, *expected.shape[2:])
-        assert np.array_equal(joined[:12], expected[0])
-        assert field != "segments" or not joined[12:].any()
+        assert np.array_equal(joined[:used], expected[0, :used])
+        assert field != "segments" or not joined[used:].any()
 
 
 @pytest.mark.parametrize(("masks", "distinct"), [("dynamic", 6), ("static", 2)])

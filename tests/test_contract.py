@@ -16,10 +16,12 @@ from plm_jax.step import gradient, micro_batch
 
 from support import assert_identical, batch_at, experiment, interrupt_at, logged
 
+# Tasks share the heads in which the two encoders differ, so these add nothing.
+COVERED = {("regress", "classic"), ("tag", "classic"), ("span", "modern"), ("choice", "modern")}
+CASES = [(name, style) for name in objectives() for style in ("classic", "modern") if (name, style) not in COVERED]
 
-@pytest.fixture(
-    scope="module", params=[(name, style) for name in objectives() for style in ("classic", "modern")], ids="-".join
-)
+
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
 def overrides(request, small, labelled):
     name, style = request.param
     own = {"objective.name": name, "model.style": style}
