@@ -42,10 +42,12 @@ def model(request, tmp_path_factory):
     ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("pad", "bos", "eos")}
     sizes = {"num_hidden_layers": 4, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 48}
     own = {
-        "distilbert": {"max_position_embeddings": 64, "hidden_dim": 48},
+        "distilbert": {"max_position_embeddings": 64},
         "bert": {"max_position_embeddings": 64},
         "modernbert": {"max_position_embeddings": 64, "local_attention": 8, "cls_token_id": 0, "sep_token_id": 2},
     }.get(family, {"max_position_embeddings": 66, "type_vocab_size": 1})
+    if family == "distilbert":
+        own["hidden_dim"] = sizes.pop("intermediate_size")
     config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **ids, **sizes, **own)
     torch.manual_seed(0)
     kind = transformers.AutoModelForPreTraining if family == "bert" else transformers.AutoModelForMaskedLM

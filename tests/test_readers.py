@@ -165,3 +165,8 @@ def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("short\n" + "x" * 500)
     with pytest.raises(UserError, match="line 2: a document of more than 100"):
         read(tmp_path)
+
+
+def test_one_column_directly_under_a_title(tmp_path):
+    (tmp_path / "a.csv").write_text("Notes of March\ntext\nThe first.\nThe second.\n")
+    assert read(tmp_path) == ["The first.", "The second."]

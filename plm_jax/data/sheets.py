@@ -56,11 +56,11 @@ def _header(top: list[tuple[int, dict[str, Cells]]], is_header: Callable[[Cells]
         if above[0] == number - 1 and above[1] >= max(2, width):  # so this is data, whatever words it holds
             break
         for mark, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-            if len(cells) == 1 and index and (index > 3 or above[0] == number - 1):  # one column has no narrower title
-                continue
+            # One column has no narrower rows, so only the top, or a gap, tells a title from data.
+            follows_data = len(cells) == 1 and index > 0 and (index > 3 or above[0] == number - 1)
             below = [own[mark] for _, own in top[index + 1 :] if own[mark] != cells and len(own[mark]) == len(cells)]
             recurs = any(cell.strip() and cell == row[at] for row in below for at, cell in enumerate(cells))
-            if (familiar := is_header(cells)) > recurs:
+            if (familiar := is_header(cells)) > (recurs or follows_data):
                 return Header(number, mark, cells, familiar)
         above = number, width
     if not top:
