@@ -148,7 +148,7 @@ def test_another_encoding_is_named_by_file_and_line_and_then_read(encoding, word
         ("a.csv", b"id,comment,kind\n1,,review\n2,bad,article\n", "'id', 'comment', 'kind'"),
         ("a.txt", b"Short.\n" * 900 + b"\n" + b"Short.\n" * 900, r"line 901: .*data\.format"),
         ("a.csv", b"body,content\na,b\n", "not clear which column"),
-        ("a.txt.gz", gzip.compress(b"line\n" * 9999)[:-20], "cannot be read"),
+        ("a.txt.gz", gzip.compress(b"line\n" * 9999, mtime=0)[:-20], "cannot be read"),
         ("a.parquet", b"PAR1 cut", "not a readable Parquet"),
         ("a.tar.gz", b"", "Unpack it"),
     ],
