@@ -119,9 +119,9 @@ class Model:
         return (result["vector"] for _, result in self._results(self._inference(task, config), records, needs))
 
     def _inference(self, task: Task, config: Config) -> Inference:
-        if task.settings not in self._inferences:
-            self._inferences[task.settings] = Inference(task, self.tokenizer, config, self._mesh)
-        return self._inferences[task.settings]
+        if (key := (task.settings, config.seq_len)) not in self._inferences:
+            self._inferences[key] = Inference(task, self.tokenizer, config, self._mesh)
+        return self._inferences[key]
 
     def _needs(self, task: Task, *, labelled: bool) -> Needs:
         remembered = self._saved.record.columns if self._saved.record else {}
