@@ -79,9 +79,9 @@ def _filled(cells: Cells) -> int:
 
 
 def read_delimited(path: Path, encoding: str, header: Header, needed: int | None = None) -> Iterator[Row]:
-    """A row must have `needed` fields, by default as many as the header names."""
+    """A corpus's row must have `needed` fields. Without that, the rows are records: each is whole, and none merged."""
     names, delimiter = header.cells, header.delimiter
-    needed = needed or max(index for index, name in enumerate(names, 1) if name.strip())
+    least = needed or max(index for index, name in enumerate(names, 1) if name.strip())
 
     def lines() -> Iterator[str]:
         return itertools.islice(read_lines(path, encoding), header.line, None)
@@ -92,7 +92,7 @@ def read_delimited(path: Path, encoding: str, header: Header, needed: int | None
         line = header.line + 1
         try:
             for row in reader:
-                if _filled(row) and (len(row) < needed or _filled(row[len(names) :])):
+                if _filled(row) and (len(row) < least or _filled(row[len(names) :])):
                     raise csv.Error(f"{len(row)} fields under a header of {len(names)}")
                 yield line, row
                 line = header.line + reader.line_num + 1
@@ -102,7 +102,7 @@ def read_delimited(path: Path, encoding: str, header: Header, needed: int | None
     quoting: Any = csv.QUOTE_MINIMAL
     if delimiter == "\t" and not _is_quoted(rows(quoting), lines, len(names)):
         quoting = csv.QUOTE_NONE
-    return _named(_unmerged(rows(quoting), path, delimiter), names, path, "line")
+    return _named(rows(quoting) if needed else _unmerged(rows(quoting), path, delimiter), names, path, "line")
 
 
 def _is_quoted(rows: Iterator[tuple[int, Cells]], lines: Callable[[], Iterator[str]], width: int) -> bool:
