@@ -18,7 +18,7 @@ from plm_jax.checkpoint import Saver
 from plm_jax.console import progress, say
 from plm_jax.data.batches import Batches, Split, prefetched
 from plm_jax.errors import TrainingError
-from plm_jax.metrics import EVAL, MetricsLog, listed
+from plm_jax.metrics import MetricsLog, as_held_out, listed
 from plm_jax.objective import Batch, summarize
 from plm_jax.optim import learning_rate
 from plm_jax.settings import Config
@@ -71,8 +71,8 @@ class Loop:
                     figures = self._figures(read, outcome, meter)
                     advance(read, f"step {read:,}  loss {figures['loss']:.3f}  {meter.rate:,.0f} tokens/s")
                     if read == step and evaluating:
-                        figures |= (held_out := self.held_out_figures(step, phase, state))
-                        score = self.trainer.objective.rank({name[len(EVAL) :]: held_out[name] for name in held_out})
+                        held_out = self.held_out_figures(step, phase, state)
+                        figures, score = figures | as_held_out(held_out), self.trainer.objective.rank(held_out)
                         meter.restart()
                     if read == 1 or read % config.log.every == 0 or (read == step and evaluating):
                         self.log.write(read, figures)
@@ -103,7 +103,7 @@ class Loop:
             raise self._diverged(step, "the held-out loss is")
         if figures:
             say(f"Step {step:,}, held out: {listed(figures)}")
-        return {EVAL + name: value for name, value in figures.items()}
+        return figures
 
     def _diverged(self, step: int, what: str) -> TrainingError:
         return TrainingError(

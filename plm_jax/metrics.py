@@ -7,14 +7,18 @@ from pathlib import Path
 
 from plm_jax.files import atomically
 
-EVAL = "eval/"
+_EVAL = "eval/"
 _FILE = "metrics.jsonl"
+
+
+def as_held_out(figures: dict[str, float]) -> dict[str, float]:
+    return {_EVAL + name: value for name, value in figures.items()}
 
 
 def held_out_figures(folder: Path, step: int) -> dict[str, float]:
     with (folder / _FILE).open() as file:
         row: dict[str, float] = next((row for row in map(json.loads, file) if row["step"] == step), {})
-    return {name.removeprefix(EVAL): value for name, value in row.items() if name.startswith(EVAL)}
+    return {name.removeprefix(_EVAL): value for name, value in row.items() if name.startswith(_EVAL)}
 
 
 def listed(figures: dict[str, float]) -> str:

@@ -15,7 +15,7 @@ from plm_jax.data.dataset import Dataset
 from plm_jax.experiment import Experiment, lay_out, set_up
 from plm_jax.folder import Record, RunFolder
 from plm_jax.loop import Loop, Phase
-from plm_jax.metrics import MetricsLog, held_out_figures, listed
+from plm_jax.metrics import MetricsLog, as_held_out, held_out_figures, listed
 from plm_jax.origin import place_in_history
 from plm_jax.probe import check_probe, with_probe
 from plm_jax.step import State, Trainer
@@ -53,7 +53,7 @@ def train(request: Request) -> Path:
         ):
             loop = Loop(config, steps, trainer, saver, log)
             if config.init and not start and isinstance(corpus, Corpus):  # at the length of the figures that follow
-                log.write(0, loop.held_out_figures(0, phases[-1], state))
+                log.write(0, as_held_out(loop.held_out_figures(0, phases[-1], state)))
             compiling.result()
             loop.run(state, start, phases)
         for name, (before, after) in log.before_and_after().items():

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +114,7 @@ def hold_out(
     held: set[int] = set()
     owed = 0.0  # carried from one stratum to the next, or many small ones would give nothing
     for _, own in sorted(strata.items()):
-        owed += share * _count(own)
+        owed += share * sum(map(len, own))
         for members in own[:-1]:
             if owed < len(members) / 2:
                 break
@@ -125,7 +125,3 @@ def hold_out(
         [each for index, each in enumerate(records) if (index in held) == side] for side in (False, True)
     )
     return train, held_out
-
-
-def _count(groups: Iterable[list[int]]) -> int:
-    return sum(map(len, groups))
