@@ -41,6 +41,9 @@ def ours(layers, width, rows, precision):
     from plm_jax import hardware
     from plm_jax.config import load_config
     from plm_jax.data.tokenizer import Vocabulary
+    from plm_jax.kernels import choose_compute
+    from plm_jax.machine import this_machine
+    from plm_jax.memory import Footprint
     from plm_jax.models.architecture import Architecture
     from plm_jax.objective import resolve
     from plm_jax.optim import optimizer
@@ -50,11 +53,12 @@ def ours(layers, width, rows, precision):
     overrides = {"model.layers": layers, "model.width": width, "hardware.precision": precision}
     config = load_config("roberta", overrides | {"seq_len": LENGTH, "batch_size": rows}).config
     arch = Architecture.of(config.model, VOCABULARY, LENGTH)
-    compute = hardware.choose_compute(config, arch, train=True)
+    compute = choose_compute(config, arch, this_machine(), train=True)
     kind, settings = resolve(config.objective)
     objective = kind(settings, arch, Vocabulary(VOCABULARY, 0, 2, 3, 4, 1, special=(0, 1, 2, 3, 4)), compute)
 
-    shape = hardware.choose_split(config, arch, compute, rows).rows(rows).shape
+    each = Footprint(arch, compute, this_machine(), config.hardware).micro_batch(LENGTH, rows)
+    shape = hardware.split(each, rows).rows(rows).shape
     rng, mesh = np.random.default_rng(0), make_mesh()
     ids, seeds = rng.integers(5, VOCABULARY, (*shape, LENGTH), np.int32), rng.integers(0, 2**32, shape, np.uint32)
     ids[..., 0], ids[..., -1] = 2, 3

@@ -1,6 +1,7 @@
 """Pre-train and fine-tune language models in JAX. Each function imports what it needs, so importing costs nothing."""
 
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,35 +9,72 @@ from plm_jax import heap
 from plm_jax.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
+    from plm_jax.forecast import Plan
+    from plm_jax.health import Findings
     from plm_jax.predict import Model
 
-__all__ = ["TrainingError", "UserError", "load", "prepare", "train"]
+__all__ = ["TrainingError", "UserError", "doctor", "load", "plan", "prepare", "train"]
 
 
 def train(config: str | os.PathLike[str], /, **overrides: Any) -> Path:
     """Trains or resumes, and returns the run folder. Overrides are nested (`model={"size": "mini"}`) or dotted."""
-    heap.keep_freed_memory()
-    from plm_jax.config import load_config
+    with _job():
+        from plm_jax.config import load_config
 
-    request = load_config(config, overrides)
-    from plm_jax import seeds
+        request = load_config(config, overrides)
+        from plm_jax import seeds
 
-    return seeds.train(request)
+        return seeds.train(request)
 
 
-def prepare(config: str | os.PathLike[str], /, **overrides: Any) -> list[Path]:
-    """Builds the tokenizer and the token stores, and returns the store of each source in `data.train`."""
-    from plm_jax.config import load_config
+def prepare(config: str | os.PathLike[str], /, *, part: str | None = None, **overrides: Any) -> list[Path]:
+    """Builds the tokenizer and the token stores, and returns the store of each source in `data.train`.
 
-    request = load_config(config, overrides)
-    from plm_jax import run
+    With `part="3/16"` it is one task of a job array, and returns nothing unless it is the last to finish.
+    """
+    with _job(on_devices=False):
+        from plm_jax.config import load_config
+        from plm_jax.data.prepare import ArrayTask
 
-    return run.prepare(request)
+        request, task = load_config(config, overrides), None if part is None else ArrayTask.parse(part)
+        from plm_jax import run
+
+        return run.prepare(request, task)
+
+
+def plan(
+    config: str | os.PathLike[str], /, *, accelerator: str | None = None, count: int | None = None, **overrides: Any
+) -> "Plan":
+    """Parameters, tokens, memory, micro-batches and time, on this machine or on `count` chips of an accelerator."""
+    with _job():
+        from plm_jax.config import load_config
+
+        request = load_config(config, overrides)
+        from plm_jax.forecast import forecast
+
+        return forecast(request, accelerator, count)
+
+
+def doctor() -> "Findings":
+    """Versions, hosts and devices, and a check of the attention kernel."""
+    with _job():
+        from plm_jax.health import examine
+
+        return examine()
 
 
 def load(model: str | os.PathLike[str], /, **overrides: Any) -> "Model":
     """Opens a run folder, one checkpoint in it, a Hugging Face folder or a hub name."""
-    heap.keep_freed_memory()
-    from plm_jax.predict import Model
+    with _job():
+        from plm_jax.predict import Model
 
-    return Model(model, overrides)
+        return Model(model, overrides)
+
+
+def _job(*, on_devices: bool = True) -> AbstractContextManager[None]:
+    """What comes before any use of JAX."""
+    if on_devices:
+        heap.keep_freed_memory()
+    from plm_jax import hosts
+
+    return hosts.together()

@@ -1,7 +1,8 @@
-"""Checkpoints, through Orbax. A step's folder gets its name only once it is complete."""
+"""Checkpoints, through Orbax. A step's folder gets its name once complete; in a bucket, a last file marks that."""
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 from collections.abc import Iterator, Sequence
@@ -11,18 +12,26 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
 from orbax.checkpoint import checkpoint_managers as policies
 
+from plm_jax import hosts
+from plm_jax.bucket import concurrently, for_orbax, is_remote
 from plm_jax.errors import TrainingError, UserError
 from plm_jax.settings import CheckpointSettings
-from plm_jax.transfer import Weights, check_shapes
+from plm_jax.sharding import with_placement
+from plm_jax.transfer import LAYERS, Weights, check_shapes
 
 logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure at length, and then raises it
+_COMPLETE = "commit_success.txt"
 
 
 def saved_steps(folder: Path) -> list[int]:
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
+    steps = [path for path in folder.glob("*") if path.name.isdigit()]
+    if is_remote(folder):
+        steps = list(itertools.compress(steps, concurrently(lambda step: (step / _COMPLETE).exists(), steps)))
+    return sorted(int(path.name) for path in steps)
 
 
 def saved_score(checkpoint: Path) -> float | None:
@@ -41,7 +50,7 @@ def best_step(folder: Path) -> int | None:
 
 def saved_shapes(checkpoint: Path) -> Any:
     with _reading(checkpoint) as checkpointer:
-        tree = checkpointer.metadata(checkpoint.absolute() / "state").item_metadata.tree
+        tree = checkpointer.metadata(for_orbax(checkpoint / "state")).item_metadata.tree
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 
 
@@ -52,13 +61,16 @@ def restore(checkpoint: Path, shapes: Any) -> Any:
     placement = ocp.checkpoint_utils.construct_restore_args(shapes)
     with _reading(checkpoint) as checkpointer:
         arguments = ocp.args.PyTreeRestore(shapes, restore_args=placement, partial_restore=True)
-        return checkpointer.restore(checkpoint.absolute() / "state", args=arguments)
+        return checkpointer.restore(for_orbax(checkpoint / "state"), args=arguments)
 
 
-def read_params(checkpoint: Path) -> Weights:
-    """On the host."""
-    empty = {"params": jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), saved_shapes(checkpoint)["params"])}
-    return flatten_dict(restore(checkpoint, empty)["params"], sep="/")
+def read_params(checkpoint: Path, mesh: Mesh | None) -> Weights:
+    """On the host; but given a mesh, the layers go straight to their places on it."""
+    wanted = {
+        name: with_placement(leaf, mesh) if mesh and name.startswith(LAYERS) else np.empty(leaf.shape, leaf.dtype)
+        for name, leaf in flatten_dict(saved_shapes(checkpoint)["params"], sep="/").items()
+    }
+    return flatten_dict(restore(checkpoint, {"params": unflatten_dict(wanted, sep="/")})["params"], sep="/")
 
 
 def _by_name(tree: Any) -> dict[str, tuple[int, ...]]:
@@ -68,7 +80,9 @@ def _by_name(tree: Any) -> dict[str, tuple[int, ...]]:
 @contextlib.contextmanager
 def _reading(checkpoint: Path) -> Iterator[Any]:
     try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
+        alone = ocp.options.MultiprocessingOptions(primary_host=None, active_processes={hosts.index()})
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             yield checkpointer
     except Exception as error:  # Orbax and TensorStore raise many types
         raise UserError(
@@ -89,7 +103,7 @@ class _BestStep:
 
 
 class Saver:
-    """Saves in the background. A failure surfaces at the next save, or on closing, and fails the run."""
+    """Saves in the background. A failure surfaces in `check`, at the next save or on closing, and fails the run."""
 
     def __init__(self, folder: Path, settings: CheckpointSettings, protected: Sequence[int]) -> None:
         best = best_step(folder)
@@ -97,12 +111,15 @@ class Saver:
         keep: list[Any] = [policies.LatestN(settings.keep), policies.CustomSteps(protected), self._best]
         if settings.keep_every:
             keep.append(policies.EveryNSteps(settings.keep_every))
+        marking = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE) if is_remote(folder) else None
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy(keep), cleanup_tmp_directories=True
+            preservation_policy=policies.AnyPreservationPolicy(keep),
+            cleanup_tmp_directories=True,
+            atomicity_options=marking,
         )
         self._folder = folder
         handler = ocp.PyTreeCheckpointHandler(use_compression=False)  # weights hardly shrink, and trying takes long
-        self._manager = ocp.CheckpointManager(folder.absolute(), options=options, item_handlers={"state": handler})
+        self._manager = ocp.CheckpointManager(for_orbax(folder), options=options, item_handlers={"state": handler})
 
     def is_best(self, score: float | None) -> bool:
         return score is not None and (self._best.score is None or score >= self._best.score)
@@ -115,6 +132,10 @@ class Saver:
         with self._reporting():
             self._manager.save(step, args=arguments, force=True, custom_metadata={"score": score})
 
+    def check(self) -> None:
+        with self._reporting():
+            self._manager.check_for_errors()
+
     def close(self) -> None:
         with self._reporting():
             self._manager.close()
@@ -124,7 +145,7 @@ class Saver:
         try:
             yield
         except Exception as error:
-            raise TrainingError(
+            raise hosts.as_lost_host(error) or TrainingError(
                 f"Saving a checkpoint in {self._folder} failed: {str(error)[:300]}\n"
                 "Earlier checkpoints are intact. Make room or mend the disk, and run the same command again."
             ) from error

@@ -1,8 +1,13 @@
 """The `plm` command: it parses, calls and prints. Results go to standard output, all else to standard error."""
 
+import collections
+import contextlib
 import gc
 import json
+import os
 import sys
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -10,7 +15,7 @@ import typer
 
 import plm_jax
 from plm_jax import heap
-from plm_jax.errors import TrainingError, UserError
+from plm_jax.errors import LostHostError, TrainingError, UserError
 
 app = typer.Typer(
     help="Pre-train and fine-tune language models, and use them.",
@@ -36,10 +41,34 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def prepare(config: ConfigName, overrides: Overrides = None) -> None:
+def prepare(
+    config: ConfigName,
+    overrides: Overrides = None,
+    part: Annotated[str | None, typer.Option(metavar="I/N", help="Be task I, from 0, of a job array of N.")] = None,
+) -> None:
     """Build the tokenizer and token stores only, and print where they are."""
-    for store in plm_jax.prepare(config, **_parsed(overrides)):
-        print(store)
+    for store in plm_jax.prepare(config, part=part, **_parsed(overrides, "part")):
+        _show(store)
+
+
+@app.command()
+def plan(
+    config: ConfigName,
+    overrides: Overrides = None,
+    accelerator: Annotated[
+        str | None, typer.Option(help="Such as h100, a100, v4 or v6e. By default this machine.")
+    ] = None,
+    count: Annotated[int | None, typer.Option(help="Its number of chips.")] = None,
+) -> None:
+    """Print parameters, tokens, memory, micro-batches and time. It trains nothing."""
+    _show(plm_jax.plan(config, accelerator=accelerator, count=count, **_parsed(overrides, "accelerator", "count")))
+
+
+@app.command()
+def doctor() -> None:
+    """List versions, hosts and devices, and check the attention kernel against the reference."""
+    _show(findings := plm_jax.doctor())
+    raise typer.Exit(0 if findings.is_healthy else 1)
 
 
 @app.command()
@@ -54,7 +83,8 @@ def evaluate(
     arguments = list(arguments or [])
     is_file = arguments and ("=" not in arguments[0] or Path(arguments[0]).exists())
     text = arguments.pop(0) if is_file else None
-    print(json.dumps(plm_jax.load(model, **_parsed(arguments)).evaluate(text)))
+    with _job():
+        _show(json.dumps(plm_jax.load(model, **_parsed(arguments)).evaluate(text)))
 
 
 @app.command()
@@ -63,41 +93,46 @@ def predict(
     file: InputName,
     overrides: Overrides = None,
     out: Annotated[
-        Path | None, typer.Option(help="A .jsonl or .csv file to write, in place of standard output.")
+        str | None, typer.Option(metavar="FILE", help="A .jsonl or .csv file to write, in place of standard output.")
     ] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="CSV for a spreadsheet, in place of JSON Lines.")] = False,
 ) -> None:
     """Print a prediction for each record, in order."""
-    heap.keep_freed_memory()
-    from plm_jax import files, output
+    with _job() as is_lead:
+        from plm_jax import files, output
 
-    if out:
-        output.check_target(out, (".jsonl", ".json", ".csv"))
-    predictions = plm_jax.load(model, **_parsed(overrides)).predict_each(file)
-    write = output.write_csv if as_csv or (out and out.suffix.lower() == ".csv") else output.write_jsonl
-    if out is None:
-        return write(predictions, sys.stdout)
-    with files.atomically(out) as path, path.open("w", encoding="utf-8", errors="replace", newline="") as stream:
-        write(predictions, stream)
+        target = output.new_target(out, (".jsonl", ".json", ".csv")) if out and is_lead else None
+        predictions = plm_jax.load(model, **_parsed(overrides)).predict_each(file)
+        write = output.write_csv if as_csv or (target and target.suffix.lower() == ".csv") else output.write_jsonl
+        if not is_lead:
+            collections.deque(predictions, 0)
+        elif target is None:
+            write(predictions, sys.stdout)
+        else:
+            with files.atomically(target) as path, path.open("w", encoding="utf-8", errors="replace", newline="") as to:
+                write(predictions, to)
 
 
 @app.command()
 def embed(
     model: ModelName,
     file: InputName,
-    out: Annotated[Path, typer.Option(help="The .npy file to write.")],
+    out: Annotated[str, typer.Option(metavar="FILE", help="The .npy file to write.")],
     overrides: Overrides = None,
     pooling: Annotated[str | None, typer.Option(help="mean or cls. By default the model's own, or else mean.")] = None,
     normalize: Annotated[bool | None, typer.Option(help="Scale to length 1. By default as the model says.")] = None,
 ) -> None:
     """Write a vector for each record, in order."""
-    heap.keep_freed_memory()
-    from plm_jax import files, output
+    with _job() as is_lead:
+        from plm_jax import files, output
 
-    output.check_target(out, (".npy",))
-    vectors = plm_jax.load(model, **_parsed(overrides)).embed_each(file, pooling=pooling, normalize=normalize)
-    with files.atomically(out) as path:
-        output.write_npy(vectors, path)
+        target = output.new_target(out, (".npy",)) if is_lead else None
+        vectors = plm_jax.load(model, **_parsed(overrides)).embed_each(file, pooling=pooling, normalize=normalize)
+        if target is None:
+            collections.deque(vectors, 0)
+        else:
+            with files.atomically(target) as path:
+                output.write_npy(vectors, path)
 
 
 @app.command()
@@ -107,9 +142,11 @@ def fill_mask(
     top: Annotated[int, typer.Option(help="Candidates for each mask.")] = 5,
 ) -> None:
     """Print the likeliest tokens, as a line of JSON for each mask."""
-    for candidates in plm_jax.load(model).fill_mask(text, top):
+    with _job():
+        masks = plm_jax.load(model).fill_mask(text, top)
+    for candidates in masks:
         rounded = [candidate | {"score": float(f"{candidate['score']:.4g}")} for candidate in candidates]
-        print(json.dumps(rounded, ensure_ascii=False))
+        _show(json.dumps(rounded, ensure_ascii=False))
 
 
 @app.command()
@@ -118,24 +155,53 @@ def export(model: ModelName, folder: Annotated[str, typer.Argument(metavar="DIR"
     plm_jax.load(model).export(folder)
 
 
-def _parsed(overrides: list[str] | None) -> dict[str, Any]:
+def _parsed(overrides: list[str] | None, *options: str) -> dict[str, Any]:
     from plm_jax.config import parse_overrides
 
-    return parse_overrides(overrides or [])
+    parsed = parse_overrides(overrides or [])
+    if option := next((name for name in options if name in parsed), None):
+        raise UserError(f"{option} is not a setting. Write --{option} {parsed[option]}.")
+    return parsed
+
+
+@contextlib.contextmanager
+def _job() -> Iterator[bool]:
+    """Every host computes. It yields whether this one is to write the results."""
+    heap.keep_freed_memory()
+    from plm_jax import hosts
+
+    with hosts.together():
+        yield hosts.is_lead()
+
+
+def _show(result: object) -> None:
+    from plm_jax import hosts
+
+    if hosts.is_lead():
+        print(result)
 
 
 def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]  # as JSON requires, in any locale
     try:
         app()
+    except SystemExit as stop:
+        _exit(stop.code if isinstance(stop.code, int) else 1)
     except UserError as error:
-        _fail(error, 2)
+        _exit(2, f"error: {error}")
     except (TrainingError, OSError) as error:
-        _fail(error, 1)
-    finally:
-        gc.freeze()  # collecting JAX's objects on the way out would only take time
+        _exit(75 if isinstance(error, LostHostError) else 1, f"error: {error}")  # sysexits.h: worth another try
+    except Exception:
+        traceback.print_exc()
+        _exit(1)
 
 
-def _fail(error: Exception, status: int) -> NoReturn:
-    print(f"error: {error}", file=sys.stderr)
+def _exit(status: int, message: str = "") -> NoReturn:
+    hosts = sys.modules.get("plm_jax.hosts")
+    if message and (not hosts or hosts.is_lead() or hosts.is_stranded()):
+        print(message, file=sys.stderr, flush=True)
+    if hosts and hosts.is_stranded():  # on the way out, JAX would wait minutes for the others
+        sys.stdout.flush()
+        os._exit(status)
+    gc.freeze()  # collecting JAX's objects on the way out would only take time
     sys.exit(status)

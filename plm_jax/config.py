@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from plm_jax.bucket import locate, name_of
 from plm_jax.errors import UserError
 from plm_jax.settings import Config, parse
 
@@ -81,7 +82,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
         if isinstance(value, Mapping) and key not in _WHOLE_VALUES:
             yield from flatten(value, f"{key}.")
         else:
-            yield key, os.fspath(value) if isinstance(value, os.PathLike) else value
+            yield key, name_of(value) if isinstance(value, os.PathLike) or hasattr(value, "fs") else value
 
 
 def dump_config(config: Config) -> str:
@@ -89,12 +90,12 @@ def dump_config(config: Config) -> str:
 
 
 def _locate(name: str, folder: Path) -> Path:
-    if (folder / name).is_file():
-        return folder / name
+    if (path := locate(name) if "://" in name else folder / name).is_file():
+        return path
     if name in presets():
         return PRESETS / f"{name}.yaml"
     hint = "".join(f" Did you mean '{match}'?" for match in difflib.get_close_matches(name, presets(), 1))
-    raise UserError(f"'{folder / name}' is neither a config file nor a preset ({', '.join(presets())}).{hint}")
+    raise UserError(f"'{path}' is neither a config file nor a preset ({', '.join(presets())}).{hint}")
 
 
 def _layers(path: Path, children: tuple[Path, ...]) -> list[dict[str, _Entry]]:

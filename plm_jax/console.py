@@ -1,4 +1,4 @@
-"""What a person sees while work goes on. All of it goes to standard error."""
+"""What a person sees while work goes on. All of it goes to standard error, from the first host alone."""
 
 import contextlib
 import datetime
@@ -9,19 +9,22 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from plm_jax import hosts
+
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _SECONDS_BETWEEN_LINES = 20
 
 
 def say(message: str) -> None:
-    _console.print(message, soft_wrap=True)
+    if hosts.is_lead():
+        _console.print(message, soft_wrap=True)
 
 
 @contextlib.contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yields `advance(done, note)`. A terminal gets a bar; a log file gets a line now and then."""
     columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
-    live = _console.is_terminal
+    live = _console.is_terminal and hosts.is_lead()
     options: dict[str, Any] = {"transient": True, "disable": not live, "redirect_stdout": False}  # results stay there
     with Progress(*columns, TimeRemainingColumn(), console=_console, **options) as bar:
         task = bar.add_task("", total=total, completed=done)

@@ -1,4 +1,4 @@
-"""The two ways in which work stops with a message instead of a traceback."""
+"""The ways in which work stops with a message instead of a traceback."""
 
 
 class UserError(Exception):
@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class TrainingError(Exception):
     """A run that started properly and cannot go on."""
+
+
+class LostHostError(TrainingError):
+    """Another process of the job died. Launching the job again is the remedy."""

@@ -1,6 +1,7 @@
 """An objective's terms over held-out text. Every example counts once, with seeds that no run or machine changes."""
 
 import dataclasses
+import functools
 from fractions import Fraction
 from typing import Any
 
@@ -17,7 +18,7 @@ from plm_jax.data.corpus import Corpus
 from plm_jax.hardware import jit
 from plm_jax.objective import Batch, Objective, Terms, summarize
 from plm_jax.settings import Config
-from plm_jax.sharding import put_batch
+from plm_jax.sharding import Peers, on_each_device, put_batch
 from plm_jax.step import micro_batch
 
 _SEED = 0
@@ -37,10 +38,11 @@ class Evaluator:
         }
         self._split, self._mesh = dataclasses.replace(split, share=Fraction(1)), mesh
 
-        def terms(params: Any, batch: Batch) -> Any:
-            return objective.apply({"params": params}, micro_batch(batch), train=False, progress=jnp.ones(()))
+        def terms(params: Any, batch: Batch, peers: Peers) -> Any:
+            variables = {"params": peers.whole(params)}
+            return peers.sum(objective.apply(variables, micro_batch(batch), train=False, progress=jnp.ones(())))
 
-        self._terms = jit(terms)
+        self._terms = jit(functools.partial(on_each_device, terms, mesh))
 
     def __call__(self, params: Any) -> dict[str, float]:
         return {

@@ -13,12 +13,16 @@ from plm_jax.console import say
 from plm_jax.data.batches import Batches, Split, Stream
 from plm_jax.data.corpus import Corpus, open_corpus
 from plm_jax.data.dataset import Dataset
+from plm_jax.data.prepare import ArrayTask
 from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.errors import UserError
 from plm_jax.evaluate import Evaluator
 from plm_jax.folder import RunFolder
 from plm_jax.inference import Inference, TaskEvaluator
+from plm_jax.kernels import choose_compute
 from plm_jax.loop import Phase
+from plm_jax.machine import this_machine
+from plm_jax.memory import Footprint
 from plm_jax.models.architecture import Architecture
 from plm_jax.models.transformer import Compute
 from plm_jax.objective import Objective, resolve
@@ -56,8 +60,29 @@ class Experiment:
     def steps(self) -> int:
         return self.config.steps or math.ceil(round((self.config.epochs or 0) / self.epochs_per_step, 6)) or 1
 
+    def stretches(self) -> list["Stretch"]:
+        phases = zip(self.config.all_phases(), self.config.phase_steps(self.steps), self.streams, strict=True)
+        stretches = []
+        for (_, own), steps, streams in phases:
+            batches = Batches(streams, self.data_seed)
+            stretches.append(Stretch(own, steps, batches.usual_rows(steps), batches.row_tokens(own.seq_len), batches))
+        return [stretch for stretch in stretches if stretch.steps]
 
-def set_up(request: Request, folder: RunFolder | None = None) -> Experiment:
+
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """A phase, before it is laid out on a machine."""
+
+    config: Config
+    steps: range
+    rows: int  # that a step usually has
+    row_tokens: int
+    batches: Batches
+
+
+def set_up(request: Request, folder: RunFolder | None = None, task: ArrayTask | None = None) -> Experiment:
+    if not request.config.data.train:
+        raise UserError("Say what to train on: data.train=FILE, FOLDER, 'GLOB' or tfds:NAME.")
     config, origin, tokenizer = settle(request, folder)
     kind, settings = resolve(config.objective)
 
@@ -69,7 +94,7 @@ def set_up(request: Request, folder: RunFolder | None = None) -> Experiment:
         if tokenizer is None:
             raise UserError("Say which model to fine-tune, with init=. From random weights, give tokenizer.path.")
         return set_up_task(dataclasses.replace(request, config=config), origin, tokenizer, architecture(tokenizer))
-    corpus = open_corpus(config.data, tokenizer or config.tokenizer)
+    corpus = open_corpus(config.data, tokenizer or config.tokenizer, task)
     say(corpus.describe())
     objective = kind(settings, architecture(corpus.tokenizer), corpus.tokenizer.vocabulary, Compute())
     streams = [objective.streams(corpus, own.seq_len, own.batch_size, train=True) for _, own in config.all_phases()]
@@ -102,22 +127,20 @@ def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, a
     return Experiment(config, origin, dataset, arch, task, [streams])
 
 
-def lay_out(experiment: Experiment) -> tuple[Trainer, list[Phase]]:
+def lay_out(experiment: Experiment, mesh: Mesh | None = None) -> tuple[Trainer, list[Phase]]:
     """Decides how this machine runs the experiment."""
-    config, arch = experiment.config, experiment.objective.arch
-    mesh = make_mesh(config.hardware.fsdp)
-    compute = hardware.choose_compute(config, arch, train=True)
-    objective = experiment.objective.clone(compute=compute)
+    config, arch, stretches = experiment.config, experiment.objective.arch, experiment.stretches()
+    machine = this_machine()
+    footprint = Footprint(arch, choose_compute(config, arch, machine, train=True), machine, config.hardware)
+    footprint = footprint.for_training(*max((stretch.row_tokens, stretch.rows) for stretch in stretches))
+    mesh, objective = mesh or make_mesh(footprint.fsdp), experiment.objective.clone(compute=footprint.compute)
     phases = []
-    for (_, own), steps, streams in zip(
-        config.all_phases(), config.phase_steps(experiment.steps), experiment.streams, strict=True
-    ):
-        batches = Batches(streams, experiment.data_seed)
-        split = hardware.choose_split(own, arch, compute, batches.usual_rows(steps), batches.row_tokens(own.seq_len))
-        phases.append(Phase(own, steps, batches, split, _evaluator(objective, experiment.corpus, own, split, mesh)))
+    for each in stretches:
+        split = hardware.split(footprint.micro_batch(each.row_tokens, each.rows), each.config.batch_size)
+        evaluate = _evaluator(objective, experiment.corpus, each.config, split, mesh)
+        phases.append(Phase(each.config, each.steps, each.batches, split, evaluate, objective.flops(each.row_tokens)))
     example = put_batch(phases[0].batches.shuffled(1, phases[0].split), mesh)
-    trainer = Trainer(objective, optimizer(config.optimizer, compute.dtype, arch.layers), mesh, example)
-    return trainer, [phase for phase in phases if phase.steps]
+    return Trainer(objective, optimizer(config.optimizer, footprint.compute.dtype, arch.layers), mesh, example), phases
 
 
 def _evaluator(

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import platformdirs
+import xxhash
 
+from plm_jax.bucket import download, files_below, is_remote, upload
 from plm_jax.errors import UserError
 
 FORMAT = 1  # of run folders and token stores
@@ -23,7 +25,15 @@ def cache_folder() -> Path:
 
 @contextlib.contextmanager
 def atomically(target: Path) -> Iterator[Path]:
-    """Yields a path at which to make a file or a folder, which becomes `target` when the block ends well."""
+    """Yields a path at which to make a file or a folder, which becomes `target` when the block ends well.
+
+    In a bucket a folder appears file by file, so its readers look for its record.
+    """
+    if is_remote(target):
+        with tempfile.TemporaryDirectory() as local:
+            yield Path(local, target.name)
+            upload(Path(local, target.name), target)
+        return
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=target.parent))
     try:
@@ -32,6 +42,19 @@ def atomically(target: Path) -> Iterator[Path]:
             (scratch / target.name).replace(target)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def fetched(path: Path) -> Path:
+    """A file or folder on this machine: itself, or its copy in the cache."""
+    if not is_remote(path):
+        return path
+    files = files_below(path)
+    copy = cache_folder() / "fetched" / xxhash.xxh3_64_hexdigest(repr(files).encode()) / path.name
+    if not copy.exists():
+        with atomically(copy) as local:
+            for file, _, _ in files:
+                download(file, local.joinpath(*file.parts[len(path.parts) :]))
+    return copy
 
 
 def write_bytes(target: Path, content: bytes) -> None:

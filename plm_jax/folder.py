@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import os
-import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import safetensors.numpy
 
+from plm_jax import hosts
+from plm_jax.bucket import locate, remove
 from plm_jax.checkpoint import best_step, saved_steps
 from plm_jax.config import dump_config
 from plm_jax.data.corpus import Corpus
@@ -19,6 +19,7 @@ from plm_jax.data.store import Shard
 from plm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
 from plm_jax.errors import UserError
 from plm_jax.files import PARTIAL, read_record, write_bytes, write_record
+from plm_jax.locks import LOCK, locked
 from plm_jax.models.architecture import Architecture
 from plm_jax.settings import Config, parse
 from plm_jax.transfer import Weights
@@ -26,7 +27,6 @@ from plm_jax.transfer import Weights
 SEEDS = "seeds.json"  # marks a folder of runs, one for each seed
 _RECORD = "run.json"
 _CARRIED = "carried.safetensors"
-_LOCK = ".lock"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,28 +71,35 @@ class RunFolder:
         return Corpus(self.tokenizer(), next(texts), next(texts))
 
     def carried(self) -> Weights:
-        return safetensors.numpy.load_file(self.path / _CARRIED) if (self.path / _CARRIED).exists() else {}
+        return safetensors.numpy.load((self.path / _CARRIED).read_bytes()) if (self.path / _CARRIED).exists() else {}
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Holds the folder for one job. The system frees the lock however that job ends."""
-        if self.path.is_file() or (self._entries() and not (self.path / _RECORD).exists()):
-            raise UserError(f"{self.path} exists and is not a run folder. Choose another with out=.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / _LOCK)
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise UserError(f"Another job is training in {self.path}. Stop it, or choose another out=.") from None
-        try:
-            yield
-        finally:
-            lock.release()
-            if not self._entries():  # refused before it began
-                shutil.rmtree(self.path, ignore_errors=True)
+    def claimed(self) -> Iterator[Callable[[], None]]:
+        """Holds the folder for one job, through its lead. It yields a check that the folder is still held."""
+
+        def refuse() -> None:
+            raise UserError(f"Another job is training in {self.path}. Stop it, or choose another out=.")
+
+        with contextlib.ExitStack() as stack:
+            check: Callable[[], None] = lambda: None  # noqa: E731
+            if hosts.is_lead():
+                if self.path.is_file() or (self._entries() and not (self.path / _RECORD).exists()):
+                    raise UserError(f"{self.path} exists and is not a run folder. Choose another with out=.")
+                lock = stack.enter_context(contextlib.ExitStack())
+                check = lock.enter_context(locked(self.path, refuse))
+                stack.callback(self._release, lock)
+            if not hosts.all_see(self.path):
+                raise UserError(f"Not every host sees {self.path}. Give out= a folder on a shared disk, or gs://...")
+            yield check
+            hosts.wait()
+
+    def _release(self, lock: contextlib.ExitStack) -> None:
+        lock.close()
+        if not self._entries():  # refused before it began
+            remove(self.path)
 
     def _entries(self) -> list[Path]:
-        return [path for path in self.path.glob("*") if path.name != _LOCK and not path.name.startswith(PARTIAL)]
+        return [path for path in self.path.glob("*") if path.name != LOCK and not path.name.startswith(PARTIAL)]
 
     def write(self, record: Record, corpus: Corpus | Dataset, carried: Weights) -> None:
         values = dataclasses.asdict(record) | {"config": record.config.model_dump(mode="json")}
@@ -100,10 +107,8 @@ class RunFolder:
         write_bytes(self.path / "config.yaml", dump_config(record.config).encode())
         if self.last_step():
             return
-        for stale in *FILE_NAMES, _CARRIED, HELD_OUT:  # of an earlier start that saved nothing
-            (self.path / stale).unlink(missing_ok=True)
-        for stale in "held_out", "general":
-            shutil.rmtree(self.path / stale, ignore_errors=True)
+        for stale in *FILE_NAMES, _CARRIED, HELD_OUT, "held_out", "general":  # of an earlier start that saved nothing
+            remove(self.path / stale)
         corpus.tokenizer.save(self.path)
         corpus.save_held_out(self.path)
         if carried:
@@ -113,7 +118,7 @@ class RunFolder:
 
 def find_checkpoint(model: str | os.PathLike[str], *, last: bool = False) -> tuple[RunFolder, Path]:
     """Takes one checkpoint; or a run folder, for its best checkpoint if it has one and otherwise its last."""
-    path = Path(model).expanduser()
+    path = locate(model)
     if (path / SEEDS).is_file():
         path /= Path(read_record(path / SEEDS)["best"]).name
     is_checkpoint = path.name.isdigit() and (path.absolute().parent.parent / _RECORD).is_file()

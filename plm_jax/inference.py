@@ -1,6 +1,7 @@
 """A task's network over any records. They are packed by length, and the results come back in the input's order."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from plm_jax import hardware, heap
+from plm_jax import hardware, heap, hosts
 from plm_jax.console import progress, say
 from plm_jax.data.batches import prefetched
 from plm_jax.data.records import Record
@@ -19,7 +20,7 @@ from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.models.transformer import Compute
 from plm_jax.objective import Terms, summarize
 from plm_jax.settings import Config
-from plm_jax.sharding import put_batch
+from plm_jax.sharding import Peers, on_each_device, put_batch
 from plm_jax.step import micro_batch
 from plm_jax.tasks.pieces import Piece, layout_like
 from plm_jax.tasks.task import Prediction, Task
@@ -37,13 +38,14 @@ class Inference:
         self.task = task = task.clone(compute=Compute("float32" if precision == "auto" else precision))
         self._tokenizer, self._config, self._mesh = tokenizer, config, mesh
 
-        def forward(params: Any, batch: Any) -> Any:
+        def forward(params: Any, batch: Any, peers: Peers) -> Any:
             fields = micro_batch(batch)["examples"]
             with jax.default_matmul_precision("highest" if task.compute.dtype == "float32" else None):
-                logits: Any = task.apply({"params": params}, fields, train=False, method="logits")
-            return logits, task.terms(logits, fields) if "targets" in fields else {}
+                logits: Any = task.apply({"params": peers.whole(params)}, fields, train=False, method="logits")
+            terms = task.terms(logits, fields) if "targets" in fields else {}
+            return peers.all_rows((fields["numbers"], fields["starts"], logits)), peers.sum(terms)
 
-        self._forward = hardware.jit(forward)
+        self._forward = hardware.jit(functools.partial(on_each_device, forward, mesh))
 
     def encode(self, records: Sequence[Record]) -> list[list[Piece]]:
         return self.task.encode(records, self._tokenizer, self._config.seq_len)
@@ -86,17 +88,21 @@ class Inference:
         plan = layout.plan(examples)
         rows = hardware.inference_rows(self._config, layout.row_tokens, len(plan))
 
-        def start(first: int) -> Any:
-            fields = layout.fill(examples, plan[first : first + rows], rows)
-            batch = put_batch({"examples": {name: array[None] for name, array in fields.items()}}, self._mesh)
-            return first, fields["starts"], self._forward(params, batch)
+        own_rows = rows // hosts.count()
 
-        for first, starts, result in prefetched(start, range(0, len(plan), rows), ahead=1):
-            logits, terms = jax.device_get(result)
+        def start(first: int) -> Any:
+            first += hosts.index() * own_rows
+            fields = layout.fill(examples, plan[first : first + own_rows], own_rows)
+            fields["numbers"] = first + np.arange(own_rows, dtype=np.int32)  # a mesh may order its hosts otherwise
+            batch = put_batch({"examples": {name: array[None] for name, array in fields.items()}}, self._mesh)
+            return self._forward(params, batch)
+
+        for result in prefetched(start, range(0, len(plan), rows), ahead=1):
+            (numbers, starts, logits), terms = jax.device_get(result)
             heap.release_gaps()
             found = {}
-            for row, indices in enumerate(plan[first : first + rows]):
-                for slot, index in enumerate(indices):
+            for row, number in enumerate(numbers.tolist()):
+                for slot, index in enumerate(plan[number] if number < len(plan) else ()):
                     tokens = slice(starts[row, slot], starts[row, slot] + len(pieces[index]))
                     found[index] = np.array(logits[row, tokens if self.task.per_token else slot])
             yield found, jax.tree.map(np.float64, terms)

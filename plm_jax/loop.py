@@ -3,17 +3,16 @@
 import contextlib
 import dataclasses
 import math
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from plm_jax import heap
+from plm_jax import heap, hosts
 from plm_jax.checkpoint import Saver
 from plm_jax.console import progress, say
 from plm_jax.data.batches import Batches, Split, prefetched
@@ -22,8 +21,10 @@ from plm_jax.metrics import MetricsLog, as_held_out, listed
 from plm_jax.objective import Batch, summarize
 from plm_jax.optim import learning_rate
 from plm_jax.settings import Config
-from plm_jax.sharding import put_batch
+from plm_jax.sharding import on_any_host, put_batch
 from plm_jax.step import Outcome, State, Trainer
+
+_PROFILED_STEPS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Phase:
     batches: Batches
     split: Split
     evaluate: Callable[[Any], dict[str, float]]
+    flops: float  # for each token
 
 
 @dataclasses.dataclass
@@ -44,9 +46,10 @@ class Loop:
     trainer: Trainer
     saver: Saver
     log: MetricsLog
+    peak_flops: float
 
-    def run(self, state: State, start: int, phases: Sequence[Phase]) -> None:
-        """Trains from step `start` + 1 to the end. After Ctrl-C or SIGTERM it saves and raises KeyboardInterrupt."""
+    def run(self, state: State, start: int, phases: Sequence[Phase], stop: threading.Event) -> None:
+        """Trains from step `start` + 1 to the end. Once any host sets `stop`, it saves and raises KeyboardInterrupt."""
         config, steps = self.config, range(start + 1, self.steps + 1)
 
         def fetch(step: int) -> tuple[Phase, Batch]:
@@ -54,22 +57,25 @@ class Loop:
             return phase, put_batch(phase.batches.shuffled(step, phase.split), self.trainer.mesh)
 
         meter = _Meter()
-        unread: list[tuple[int, Outcome]] = []
-        with _stop_requests() as stop, progress("Training", self.steps, start) as advance:
+        unread: list[tuple[int, Phase, Outcome]] = []
+        with contextlib.ExitStack() as profile, progress("Training", self.steps, start) as advance:
             for step, (phase, batch) in zip(steps, prefetched(fetch, steps), strict=True):
                 rate, done = np.float32(self._rate(step)), np.float32((step - 1) / self.steps)
+                self._profile(step, state, profile)
+                vote = on_any_host(stop.is_set(), self.trainer.mesh)
                 state, outcome = self.trainer.step(state, batch, rate, done)
-                unread.append((step, outcome))
+                unread.append((step, phase, outcome))
 
-                stopping, last = stop.is_set(), step == self.steps
+                stopping, last = bool(vote), step == self.steps
                 evaluating = last or step % config.eval.every == 0
                 saving = last or stopping or _falls_on(step, config.checkpoint.every, config.checkpoint.keep_every)
                 score = None
                 # A step's figures are read once the next step is under way, so that the device never waits.
                 while len(unread) > (0 if evaluating or saving else 1):
-                    read, outcome = unread.pop(0)
-                    figures = self._figures(read, outcome, meter)
-                    advance(read, f"step {read:,}  loss {figures['loss']:.3f}  {meter.rate:,.0f} tokens/s")
+                    read, own_phase, outcome = unread.pop(0)
+                    figures = self._figures(read, own_phase, outcome, meter)
+                    speed = f"{meter.rate:,.0f} tokens/s  MFU {figures['mfu']:.0%}"
+                    advance(read, f"step {read:,}  loss {figures['loss']:.3f}  {speed}")
                     if read == step and evaluating:
                         held_out = self.held_out_figures(step, phase, state)
                         figures, score = figures | as_held_out(held_out), self.trainer.objective.rank(held_out)
@@ -77,25 +83,39 @@ class Loop:
                     if read == 1 or read % config.log.every == 0 or (read == step and evaluating):
                         self.log.write(read, figures)
                 heap.release_gaps()
+                self.saver.check()
 
                 if saving or self.saver.is_best(score):
                     if not _all_finite(state):
                         raise self._diverged(step, "the weights are")
+                    self.log.send()
                     self.saver.save(step, state, score)
                 if stopping and not last:
                     say(f"Saving step {step:,} and stopping. The same command resumes.")
                     raise KeyboardInterrupt
 
+    def _profile(self, step: int, state: State, profile: contextlib.ExitStack) -> None:
+        first = self.config.log.profile
+        if first and step in (first, first + _PROFILED_STEPS) and hosts.is_lead():
+            jax.block_until_ready(state)
+            profile.close()
+            if step == first:
+                profile.enter_context(jax.profiler.trace(self.log.events_folder))
+
     def _rate(self, step: int) -> float:
         return learning_rate(self.config.optimizer, step, self.steps)
 
-    def _figures(self, step: int, outcome: Outcome, meter: "_Meter") -> dict[str, float]:
+    def _figures(self, step: int, phase: Phase, outcome: Outcome, meter: "_Meter") -> dict[str, float]:
         outcome = jax.device_get(outcome)
         meter.add(int(outcome["tokens"]))
         figures = summarize(outcome["terms"]) | {"grad_norm": float(outcome["grad_norm"])}
         if not math.isfinite(figures["loss"] + figures["grad_norm"]):
             raise self._diverged(step, "the loss or its gradient is")
-        return figures | {"lr": self._rate(step), "tokens_per_second": round(meter.rate, 1)}
+        speed = {
+            "tokens_per_second": round(meter.rate, 1),
+            "mfu": float(f"{meter.rate * phase.flops / self.peak_flops:.3g}"),
+        }
+        return figures | {"lr": self._rate(step)} | speed
 
     def held_out_figures(self, step: int, phase: Phase, state: State) -> dict[str, float]:
         figures = phase.evaluate(state["params"])
@@ -138,26 +158,3 @@ def _falls_on(step: int, *periods: int | None) -> bool:
 @jax.jit
 def _all_finite(tree: Any) -> jax.Array:
     return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM sets the event. A second acts as it usually would."""
-    stop = threading.Event()
-    in_main_thread = threading.current_thread() is threading.main_thread()  # Python allows handlers only there
-    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
-
-    def put_back() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-    def request(*_: object) -> None:
-        stop.set()
-        put_back()
-
-    for number in usual:
-        signal.signal(number, request)
-    try:
-        yield stop
-    finally:
-        put_back()

@@ -3,12 +3,19 @@
 import collections
 import itertools
 import json
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
+from plm_jax import hosts
+from plm_jax.bucket import is_remote
 from plm_jax.files import atomically
 
 _EVAL = "eval/"
 _FILE = "metrics.jsonl"
+_SECONDS_BETWEEN_COPIES = 60
 
 
 def as_held_out(figures: dict[str, float]) -> dict[str, float]:
@@ -26,23 +33,41 @@ def listed(figures: dict[str, float]) -> str:
 
 
 class MetricsLog:
-    def __init__(self, folder: Path, start: int) -> None:
+    """Only the lead writes. For a bucket it writes on this machine, and sends copies."""
+
+    def __init__(self, folder: Path, start: int, check_claim: Callable[[], None]) -> None:
         """Forgets what was logged after step `start`, since those steps are about to be run again."""
         from tensorboardX import SummaryWriter  # slow to import, and `plm prepare` has no use for it
 
-        self._path = path = folder / _FILE
-        path.touch()
-        with atomically(path) as copy, path.open() as old, copy.open("w") as new:
-            new.writelines(line for line in old if line.endswith("\n") and start and json.loads(line)["step"] <= start)
-        self._file = path.open("a", buffering=1)
-        self._events = SummaryWriter(
-            str(folder.absolute() / "tensorboard"), purge_step=start and start + 1, flush_secs=10
-        )
+        self._target, self._check_claim, self._sent = folder, check_claim, time.monotonic()
+        self._sizes: dict[Path, int] = {}
+        self._scratch = tempfile.TemporaryDirectory()
+        local = folder if hosts.is_lead() and not is_remote(folder) else Path(self._scratch.name)
+        self._path, self.events_folder = local / _FILE, local.absolute() / "tensorboard"
+        with atomically(self._path) as copy, copy.open("w") as new:
+            if start and hosts.is_lead() and (folder / _FILE).exists():
+                with (folder / _FILE).open() as old:
+                    new.writelines(line for line in old if line.endswith("\n") and json.loads(line)["step"] <= start)
+        self._file = self._path.open("a", buffering=1)
+        self._events = SummaryWriter(str(self.events_folder), purge_step=start and start + 1, flush_secs=10)
 
     def write(self, step: int, values: dict[str, float]) -> None:
         self._file.write(json.dumps({"step": step, **values}) + "\n")
         for name, value in values.items():
             self._events.add_scalar(name, value, step)
+        if time.monotonic() - self._sent > _SECONDS_BETWEEN_COPIES:
+            self.send()
+
+    def send(self) -> None:
+        """Call it before each save: a resumed run then finds every line up to its step, and a deposed one stops."""
+        self._check_claim()
+        self._sent = time.monotonic()
+        if hosts.is_lead() and is_remote(self._target):
+            for path in filter(Path.is_file, (local := self._path.parent).rglob("*")):
+                if (size := path.stat().st_size) != self._sizes.get(path):
+                    with atomically(self._target.joinpath(*path.relative_to(local).parts)) as copy:
+                        shutil.copyfile(path, copy)  # the events' own thread may be writing
+                    self._sizes[path] = size
 
     def before_and_after(self) -> dict[str, tuple[float, float]]:
         """The held-out losses at step 0, if they were measured, and on the last line."""
@@ -55,3 +80,5 @@ class MetricsLog:
     def close(self) -> None:
         self._file.close()
         self._events.close()
+        with self._scratch:
+            self.send()

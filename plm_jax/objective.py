@@ -70,6 +70,16 @@ class Objective(nn.Module):
         return weights
 
     @nn.nowrap
+    def parameters(self) -> int:
+        """For a plan that has no data to build the network from."""
+        return self.arch.parameters
+
+    @nn.nowrap
+    def flops(self, row_tokens: int) -> float:
+        """For each token, forward and backward, counted in the usual way: products of matrices, and nothing twice."""
+        return 6 * self.arch.layer_weights + 12 * self.arch.layers * row_tokens * self.arch.width
+
+    @nn.nowrap
     def rank(self, figures: Mapping[str, float]) -> float | None:
         """How good a checkpoint with these held-out figures is. With None, the last one counts."""
         return None

@@ -36,6 +36,8 @@ def optimizer(settings: OptimizerSettings, dtype: str, layers: int) -> optax.Gra
         _clip(settings.clip) if settings.clip else optax.identity(),
         direction,
         optax.add_decayed_weights(settings.weight_decay, mask=_decayed),
+        # LAMB (You et al. 2020). As in its authors' code, what is not decayed is not rescaled either.
+        *([optax.masked(optax.scale_by_trust_ratio(), _decayed)] if settings.name == "lamb" else []),
         *([_layer_decay(settings.layer_decay, layers)] if settings.layer_decay < 1 else []),
     )
 

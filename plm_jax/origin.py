@@ -1,15 +1,18 @@
 """What a job starts from: nothing, its own last checkpoint, or the model that `init` or `branch` names."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
+from jax.sharding import Mesh
+
+from plm_jax.bucket import locate
 from plm_jax.checkpoint import saved_steps
 from plm_jax.config import Request, flatten
 from plm_jax.console import say
 from plm_jax.data.tokenizer import Tokenizer, Tokens, load_tokenizer
 from plm_jax.data.vocabulary import add_words
 from plm_jax.errors import UserError
+from plm_jax.files import fetched
 from plm_jax.folder import Record, RunFolder
 from plm_jax.models.architecture import Architecture
 from plm_jax.objective import resolve
@@ -38,8 +41,8 @@ class Origin:
         record = self.model.record
         return record.stage + (not self.is_own and not config.branch) if record else 0
 
-    def weights(self) -> Weights:
-        return with_new_words(self.model.weights(), self.model.tokenizer.vocabulary.size, self.new_words)
+    def weights(self, mesh: Mesh) -> Weights:
+        return with_new_words(self.model.weights(mesh), self.model.tokenizer.vocabulary.size, self.new_words)
 
 
 def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin | None, Tokenizer | None]:
@@ -48,8 +51,6 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
     is_task = issubclass(resolve(config.objective)[0], Task)
     if folder and not (is_task or config.steps or config.epochs):
         raise UserError("Say how long to train, with steps= or epochs=.")
-    if not config.data.train:
-        raise UserError("Say what to train on: data.train=FILE, FOLDER, 'GLOB' or tfds:NAME.")
     if is_task and config.branch:
         raise UserError("A task starts from weights alone. Give init= in place of branch=.")
     own = folder.path if folder and folder.last_step() else None
@@ -60,7 +61,7 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
     model = open_saved(name, last=bool(own or config.branch))
     if config.branch and not model.run:
         raise UserError(f"{name} has no optimizer state to branch from. Use init= for a published model.")
-    path = Path(config.tokenizer.path).expanduser() if config.tokenizer.path else None
+    path = locate(config.tokenizer.path) if config.tokenizer.path else None
     if path and (path.exists() or not own) and load_tokenizer(path).digest != model.tokenizer.digest:
         raise UserError(f"{model.name} was trained with another tokenizer than {path}. Leave out tokenizer.path.")
     if config.init or config.branch:
@@ -77,7 +78,7 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
 
     origin = Origin(model, own is not None, model.tokenizer, [])
     if config.tokenizer.add_words and not own and not config.branch:
-        origin = Origin(model, False, *add_words(model.tokenizer, Path(config.tokenizer.add_words).expanduser()))
+        origin = Origin(model, False, *add_words(model.tokenizer, fetched(locate(config.tokenizer.add_words))))
     return config, origin, origin.tokenizer
 
 
@@ -126,7 +127,7 @@ def _given_tokenizer(settings: TokenizerSettings, typed: frozenset[str]) -> Toke
     for key, value in settings.model_dump(exclude={"path"}, exclude_defaults=True).items():
         if f"tokenizer.{key}" in typed and key != "vocab_size":
             raise UserError(f"tokenizer.{key}={value} is for training a tokenizer, but tokenizer.path gives one.")
-    tokenizer = load_tokenizer(Path(settings.path).expanduser())
+    tokenizer = load_tokenizer(locate(settings.path))
     if "tokenizer.vocab_size" in typed and tokenizer.vocabulary.size > settings.vocab_size:
         raise UserError(f"tokenizer.vocab_size is {settings.vocab_size}, but {settings.path} has more. Leave it out.")
     return tokenizer

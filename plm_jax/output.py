@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from plm_jax.bucket import locate
 from plm_jax.errors import UserError
 
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d{0,14}[1-9])?")
@@ -19,12 +20,13 @@ _NOT_LEFT_ALONE = re.compile(
 )
 
 
-def check_target(target: Path, suffixes: tuple[str, ...]) -> None:
+def new_target(name: str, suffixes: tuple[str, ...]) -> Path:
     """A slip of the hand must not replace someone's labelled data."""
-    if target.suffix.lower() not in suffixes:
+    if (target := locate(name)).suffix.lower() not in suffixes:
         raise UserError(f"--out {target} must end in {' or '.join(suffixes)}.")
     if target.is_dir() or (target.exists() and target.stat().st_size):
         raise UserError(f"{target} exists. Remove it, or name another file with --out.")
+    return target
 
 
 def write_jsonl(predictions: Iterable[dict[str, Any]], file: TextIO) -> None:

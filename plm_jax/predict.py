@@ -6,15 +6,14 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from flax.errors import ScopeCollectionNotFound, ScopeParamNotFoundError
 from flax.traverse_util import unflatten_dict
 
-from plm_jax import hardware
+from plm_jax import hardware, hosts
+from plm_jax.bucket import locate
 from plm_jax.config import flatten, nest
 from plm_jax.console import say
 from plm_jax.data.columns import Needs
@@ -27,11 +26,14 @@ from plm_jax.export import export
 from plm_jax.fill import fill_masks
 from plm_jax.hub.heads import read_pooling
 from plm_jax.inference import Inference, TaskEvaluator
+from plm_jax.kernels import choose_compute
+from plm_jax.machine import this_machine
+from plm_jax.memory import Footprint
 from plm_jax.models.transformer import Compute
 from plm_jax.objective import Objective, resolve
 from plm_jax.saved import open_saved
 from plm_jax.settings import Config, Data, Reading, Source, parse
-from plm_jax.sharding import make_mesh, shardings, with_placement
+from plm_jax.sharding import make_mesh, put_weight
 from plm_jax.tasks.embed import Embed, EmbedSettings
 from plm_jax.tasks.labels import are_same
 from plm_jax.tasks.setup import read_labelled, records_of
@@ -58,13 +60,17 @@ class Model:
             own["objective"] = _changed(self._saved.config.objective, use.objective, self._saved.name)
         self.config = self._saved.config.model_copy(update=own)
         self._saved.arch.check_length(self.config.seq_len)
-        self._mesh, self._chose_length = make_mesh(use.hardware.fsdp), "seq_len" in given
+        self._machine = this_machine()
+        self._mesh, self._chose_length = make_mesh(self._footprint(Compute()).fsdp), "seq_len" in given
         self._inferences: dict[Any, Inference] = {}  # each holds compiled programs
 
     @functools.cached_property
     def params(self) -> Any:
-        weights = unflatten_dict(self._saved.weights(), sep="/")
-        return jax.device_put(weights, shardings(with_placement(weights, self._mesh)))
+        weights = self._saved.weights(self._mesh)
+        return unflatten_dict({name: put_weight(array, self._mesh) for name, array in weights.items()}, sep="/")
+
+    def _footprint(self, compute: Compute) -> Footprint:
+        return Footprint(self._saved.arch, compute, self._machine, self.config.hardware)
 
     def objective(self, compute: Compute | None = None) -> Objective:
         """The Flax module that `params` belong to."""
@@ -72,15 +78,16 @@ class Model:
         return kind(settings, self._saved.arch, self.tokenizer.vocabulary, compute or Compute())
 
     def export(self, folder: FileName) -> None:
-        """Writes a folder that transformers' Auto classes load."""
-        export(self._saved, self.objective(), self.config.seq_len, Path(folder).expanduser())
+        """Writes a folder that transformers' Auto classes load. Of several hosts, the first does."""
+        with hosts.together():
+            hosts.on_lead(lambda: export(self._saved, self.objective(), self.config.seq_len, locate(folder)))
 
     def fill_mask(self, text: str, top: int = 5) -> list[list[dict[str, Any]]]:
         """For each [MASK] in the text, the likeliest tokens as `token`, `id` and `score` (its probability)."""
         if not hasattr(objective := self.objective(), "token_logits"):
             raise UserError(f"{self._saved.name} was not trained to fill masks.")
         with self._needing_heads():
-            return fill_masks(objective, self.params, self.tokenizer, text, top)
+            return fill_masks(objective, self.params, self._mesh, self.tokenizer, text, top)
 
     def evaluate(self, text: Input | None = None) -> dict[str, float]:
         """The loss and metrics on a file, folder, glob or `tfds:name`, or else on what the run held out."""
@@ -174,8 +181,10 @@ class Model:
             corpus = saved.run.corpus() if saved.run and text is None else Corpus(self.tokenizer, [])
         if not corpus.held_out:
             raise UserError(f"{saved.name} has no held-out text there. Name a file to evaluate on.")
-        compute = hardware.choose_compute(config, saved.arch, train=False)
-        split = hardware.choose_split(config, saved.arch, compute, config.batch_size)
+        compute = choose_compute(config, saved.arch, self._machine, train=False)
+        split = hardware.split(
+            self._footprint(compute).micro_batch(config.seq_len, config.batch_size), config.batch_size
+        )
         return Evaluator(self.objective(compute), corpus, config, split, self._mesh)(self.params)
 
     @contextlib.contextmanager

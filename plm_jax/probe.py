@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
+from jax.sharding import Mesh
 
 from plm_jax import heap
 from plm_jax.config import Request, load_config
@@ -55,13 +56,13 @@ def check_probe(config: Config) -> None:
             ) from None
 
 
-def with_probe(experiment: Experiment, phases: list[Phase]) -> list[Phase]:
+def with_probe(experiment: Experiment, phases: list[Phase], mesh: Mesh) -> list[Phase]:
     """Their evaluations gain the figures `probe/...`. Training itself is left exactly as it was."""
     if (request := _request(experiment.config)) is None:
         return phases
     say("For the probe:")
     task = set_up_task(request, None, experiment.corpus.tokenizer, experiment.arch)
-    trainer, (own,) = lay_out(task)
+    trainer, (own,) = lay_out(task, mesh)
 
     def probe(params: Any) -> dict[str, float]:
         copy = {

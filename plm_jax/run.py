@@ -1,67 +1,92 @@
 """From a config to a finished run: the experiment, the first state, and then the loop."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 
-import jax
 from flax.traverse_util import flatten_dict
 
-from plm_jax import hardware
+from plm_jax import hardware, hosts
+from plm_jax.bucket import locate
 from plm_jax.checkpoint import Saver, restore
 from plm_jax.config import Request
 from plm_jax.console import say
 from plm_jax.data.corpus import Corpus
 from plm_jax.data.dataset import Dataset
+from plm_jax.data.prepare import ArrayTask, LeftToOthers
 from plm_jax.experiment import Experiment, lay_out, set_up
 from plm_jax.folder import Record, RunFolder
 from plm_jax.loop import Loop, Phase
+from plm_jax.machine import this_machine
 from plm_jax.metrics import MetricsLog, as_held_out, held_out_figures, listed
 from plm_jax.origin import place_in_history
 from plm_jax.probe import check_probe, with_probe
+from plm_jax.signals import stop_requests
 from plm_jax.step import State, Trainer
 from plm_jax.transfer import Weights, fit
 
 
-def prepare(request: Request) -> list[Path]:
-    corpus = set_up(request).corpus
+def prepare(request: Request, task: ArrayTask | None) -> list[Path]:
+    try:
+        corpus = set_up(request, task=task).corpus
+    except LeftToOthers:
+        return []
     return [store.folder for _, store in corpus.train] if isinstance(corpus, Corpus) else []
 
 
 def train(request: Request) -> Path:
     hardware.cache_compiled_programs()
-    folder = RunFolder(Path(request.config.out).expanduser())
-    with folder.claimed():
+    folder = RunFolder(locate(request.config.out))
+    with folder.claimed() as check_claim:
         check_probe(request.config)
         experiment = set_up(request, folder)
         config, corpus, steps = experiment.config, experiment.corpus, experiment.steps
         columns = corpus.columns if isinstance(corpus, Dataset) else {}
         record = Record(config, experiment.arch, corpus.identity(), steps, corpus.unigram_loss(), columns)
         start, record = place_in_history(experiment.origin, record, request)
+        facts = {"the text": record.data, "the tokenizer": corpus.tokenizer.digest, "the last checkpoint": start}
+        hosts.require_same(facts, "Give all hosts the same files.")
         if start == steps:
             say(f"{folder.path} has finished its {steps:,} steps. Give more steps to extend it.")
             return folder.path
 
         trainer, phases = lay_out(experiment)
-        phases = with_probe(experiment, phases)
+        phases = with_probe(experiment, phases, trainer.mesh)
         say(_describe(experiment, trainer, phases, start))
-        compiling = trainer.compile()
-        state, carried = _first_state(experiment, trainer, start)
-        folder.write(record, corpus, carried)
-        with (
-            contextlib.closing(MetricsLog(folder.path, folder.last_step())) as log,
-            contextlib.closing(Saver(folder.checkpoints, config.checkpoint, record.kept)) as saver,
-        ):
-            loop = Loop(config, steps, trainer, saver, log)
-            if config.init and not start and isinstance(corpus, Corpus):  # at the length of the figures that follow
-                log.write(0, as_held_out(loop.held_out_figures(0, phases[-1], state)))
-            compiling.result()
-            loop.run(state, start, phases)
-        for name, (before, after) in log.before_and_after().items():
-            say(f"{name}: {before:.3f} before, {after:.3f} after ({after - before:+.3f})")
+        with hardware.explaining_exhaustion(phases[-1].split.per_device(config.batch_size)):
+            _run(experiment, record, folder, check_claim, trainer, phases, start)
     if best := folder.best_step():
         say(f"The best checkpoint, which will be used, is step {best:,}: {listed(held_out_figures(folder.path, best))}")
     say(f"Finished. The model is in {folder.path}.")
     return folder.path
+
+
+def _run(
+    experiment: Experiment,
+    record: Record,
+    folder: RunFolder,
+    check_claim: Callable[[], None],
+    trainer: Trainer,
+    phases: list[Phase],
+    start: int,
+) -> None:
+    config, corpus = experiment.config, experiment.corpus
+    peak_flops = this_machine().peak_flops(trainer.objective.compute.dtype)  # any timing comes before other work
+    compiling = trainer.compile()
+    state, carried = _first_state(experiment, trainer, start)
+    check_claim()
+    hosts.on_lead(lambda: folder.write(record, corpus, carried))
+    with contextlib.ExitStack() as stack:
+        stopping = stack.enter_context(contextlib.ExitStack())  # it lasts until the last save is complete
+        log = stack.enter_context(contextlib.closing(MetricsLog(folder.path, folder.last_step(), check_claim)))
+        saver = stack.enter_context(contextlib.closing(Saver(folder.checkpoints, config.checkpoint, record.kept)))
+        loop = Loop(config, experiment.steps, trainer, saver, log, peak_flops)
+        if config.init and not start and isinstance(corpus, Corpus):  # at the length of the figures that follow
+            log.write(0, as_held_out(loop.held_out_figures(0, phases[-1], state)))
+        compiling.result()
+        loop.run(state, start, phases, stopping.enter_context(stop_requests()))
+        for name, (before, after) in log.before_and_after().items():
+            say(f"{name}: {before:.3f} before, {after:.3f} after ({after - before:+.3f})")
 
 
 def _first_state(experiment: Experiment, trainer: Trainer, start: int) -> tuple[State, Weights]:
@@ -71,7 +96,9 @@ def _first_state(experiment: Experiment, trainer: Trainer, start: int) -> tuple[
         return trainer.initial_state(config.seed), {}
     if start and origin.model.run:
         return restore(origin.model.location, trainer.shapes), origin.model.run.carried()
-    weights = trainer.objective.inherit(origin.weights(), origin.model.config.objective, config.objective["name"])
+    weights = trainer.objective.inherit(
+        origin.weights(trainer.mesh), origin.model.config.objective, config.objective["name"]
+    )
     fitted = fit(weights, trainer.shapes["params"], origin.model.name)
     if fitted.fresh:
         say(f"{origin.model.name} has no {' or '.join(fitted.fresh)}, so that starts untrained.")
@@ -83,8 +110,8 @@ def _describe(experiment: Experiment, trainer: Trainer, phases: list[Phase], sta
     parameters = sum(leaf.size for leaf in flatten_dict(trainer.shapes["params"]).values())
     lines = [
         f"Model         {parameters:,} parameters, {arch.layers} layers of width {arch.width}",
-        f"Hardware      {jax.device_count()} x {jax.devices()[0].device_kind}, {compute.dtype}, "
-        f"{compute.attention} attention",
+        f"Hardware      {this_machine().describe(compute, trainer.mesh.shape['fsdp'])}"
+        + f", on {hosts.count()} hosts" * (hosts.count() > 1),
         f"Schedule      {experiment.steps:,} steps, {experiment.steps * experiment.epochs_per_step:,.2f} epochs, "
         f"peak rate {experiment.config.optimizer.lr:.2g}" + (f", going on from step {start:,}" if start else ""),
     ]

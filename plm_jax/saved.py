@@ -8,9 +8,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+from jax.sharding import Mesh
+
+from plm_jax.bucket import locate, name_of
 from plm_jax.checkpoint import read_params
 from plm_jax.data.tokenizer import Tokenizer, load_tokenizer
 from plm_jax.errors import UserError
+from plm_jax.files import fetched
 from plm_jax.folder import Record, RunFolder, find_checkpoint
 from plm_jax.hub.configs import OWN_KEY, Published, read_config
 from plm_jax.hub.download import download
@@ -39,19 +43,21 @@ class Saved:
     def step(self) -> int:
         return int(self.location.name) if self.run else 0
 
-    def weights(self) -> Weights:
-        """All of them, on the host: for a run, also the heads that it inherited and had no use for."""
+    def weights(self, mesh: Mesh | None = None) -> Weights:
+        """All of them: for a run, also the inherited heads that it had no use for.
+
+        They are on the host, unless there is a `mesh` for a run's layers to go straight to.
+        """
         if self.run:
-            return with_all_words(self.run.carried() | read_params(self.location))
+            return with_all_words(self.run.carried() | read_params(self.location, mesh))
         assert self.published
         return import_weights(self.location, self.published, self.arch, self.name)
 
 
 def open_saved(model: str | os.PathLike[str], *, last: bool = False) -> Saved:
-    name = os.fspath(model)
-    path = Path(name).expanduser()
+    path = locate(name := name_of(model))
     if (path / "config.json").is_file():
-        return _published(name, path, {"model": name})
+        return _published(name, fetched(path), {"model": name})
     if isinstance(model, str) and _HUB_NAME.fullmatch(name) and not Path(path.parts[0]).exists():
         folder = download(name, functools.partial(_read_config, name))
         return _published(name, folder, {"model": name, "revision": folder.name})

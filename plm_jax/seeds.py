@@ -5,9 +5,10 @@ import re
 import statistics
 from pathlib import Path
 
-from plm_jax import run
+from plm_jax import hosts, run
+from plm_jax.bucket import locate
 from plm_jax.checkpoint import saved_score
-from plm_jax.config import Request
+from plm_jax.config import Request, flatten
 from plm_jax.console import say
 from plm_jax.errors import UserError
 from plm_jax.files import write_record
@@ -17,9 +18,10 @@ from plm_jax.metrics import held_out_figures
 
 def train(request: Request) -> Path:
     config = request.config
+    hosts.require_same(dict(flatten(config.model_dump(mode="json"))), "Run the same command on all hosts.")
     if config.seeds == 1:
         return run.train(request)
-    out = Path(config.out).expanduser()
+    out = locate(config.out)
     if out.is_file() or any(not re.fullmatch(rf"seed-\d+|{SEEDS}|\..*", path.name) for path in out.glob("*")):
         raise UserError(f"{out} exists and does not hold the runs of several seeds. Choose another with out=.")
     names = {f"seed-{seed}" for seed in range(config.seed, config.seed + config.seeds)}
@@ -40,7 +42,7 @@ def train(request: Request) -> Path:
     mean = {metric: statistics.mean(own) for metric, own in values.items()}
     spread = {metric: statistics.stdev(own) for metric, own in values.items() if len(own) > 1}
     best = max(scores, key=scores.__getitem__)
-    write_record(out / SEEDS, {"best": best, "mean": mean, "std": spread, "runs": figures})
+    hosts.on_lead(lambda: write_record(out / SEEDS, {"best": best, "mean": mean, "std": spread, "runs": figures}))
     say(f"Held out, mean and standard deviation over {config.seeds} seeds:")
     for metric in spread:
         say(f"  {metric:<16}{mean[metric]:.4f} ± {spread[metric]:.4f}")

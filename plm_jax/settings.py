@@ -75,6 +75,7 @@ class Data(Reading):
     replay: Rate = 0
     held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.02
     held_out_mb: PositiveFloat = 1.0
+    store: str | None = None
 
     @pydantic.field_validator("train", "eval", "general", mode="before")
     @classmethod
@@ -135,7 +136,7 @@ class ModelSettings(Settings):
 
 
 class OptimizerSettings(Settings):
-    name: Literal["adamw", "muon"] = "adamw"
+    name: Literal["adamw", "lamb", "muon"] = "adamw"
     lr: PositiveFloat = 1e-4
     lr_batch_size: PositiveInt | None = None
     muon_scale: PositiveFloat = 12
@@ -170,13 +171,17 @@ class ProbeSettings(Reading):
 
 class LogSettings(Settings):
     every: PositiveInt = 10
+    profile: PositiveInt | None = None
 
 
 class HardwareSettings(Settings):
+    """None means: as the machine's memory allows."""
+
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    attention: Literal["auto", "xla", "cudnn"] = "auto"
+    attention: Literal["auto", "xla", "cudnn", "splash"] = "auto"
     micro_batch: PositiveInt | None = None
-    fsdp: PositiveInt = 1
+    fsdp: PositiveInt | None = None
+    remat: bool | None = None
 
 
 class EarlyPhase(Settings):

@@ -12,6 +12,7 @@ from plm_jax.errors import UserError
 
 Weights = dict[str, np.ndarray]  # flat, keyed by paths such as `pooler/kernel`
 
+LAYERS = "backbone/transformer/"  # most of a large model, and what no new run edits
 WORD_TABLE, WORD_BIAS = "backbone/embeddings/words/embedding", "token_head/bias"
 _ALL_WORDS, _OWN_IDS = "all_words/table", "all_words/own_ids"
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from plm_jax.bucket import locate
+
 PLM = str(Path(sys.executable).with_name("plm"))
 SOUNDS = {"cat": "purrs", "dog": "barks", "cow": "moos", "owl": "hoots", "bee": "hums", "frog": "croaks"}
 PLACES = ["garden", "kitchen", "forest", "village", "harbour", "mountain", "library", "market"]
@@ -38,9 +40,9 @@ def plm(*words, devices=1, **options):
 
 
 def logged(run):
-    """The run's figures, without the one that depends on the clock."""
-    rows = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
-    return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
+    """The run's figures, without those that depend on the clock."""
+    rows = map(json.loads, (locate(run) / "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in row.items() if key not in ("tokens_per_second", "mfu")} for row in rows]
 
 
 def losses(run):

@@ -1,20 +1,15 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from plm_jax import hardware
-from plm_jax.errors import UserError
 from plm_jax.hashing import fold, root
-from plm_jax.models import attention
 from plm_jax.models.architecture import Architecture
 from plm_jax.models.layers import dropout
 from plm_jax.models.transformer import Compute, Encoder
 from plm_jax.optim import learning_rate, optimizer, orthogonalize
-from plm_jax.settings import Config, HardwareSettings, ModelSettings, OptimizerSettings
+from plm_jax.settings import ModelSettings, OptimizerSettings
 
 IDS = np.random.default_rng(0).integers(0, 50, (3, 16))
 SEGMENTS = np.array([[1] * 16, [1] * 5 + [2] * 8 + [0] * 3, [0] * 16])
@@ -64,50 +59,6 @@ def test_dropout_keeps_the_mean_and_its_bits_are_independent():
         assert abs(np.corrcoef(out.ravel(), neighbour.ravel())[0, 1]) < 0.005
 
 
-def test_attention_matches_jaxs_own_with_a_window():
-    query, key, value = jax.random.normal(jax.random.key(0), (3, 3, 16, 2, 8))
-    same = (SEGMENTS[:, :, None] == SEGMENTS[:, None])[:, None]
-    expected = jax.nn.dot_product_attention(query, key, value, mask=same, local_window_size=(2, 2))
-    found = attention.attend(query, key, value, attention.visibility(SEGMENTS, 2), "xla")
-    np.testing.assert_allclose(found, expected, atol=1e-5)
-
-
-def test_fused_attention_lowers_for_cuda(monkeypatch):
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
-    monkeypatch.setattr(cudnn, "check_compute_capability", lambda *_: True)
-    model = Encoder(Architecture.of(ModelSettings(style="modern", size="tiny"), 50, 128), Compute("bfloat16", "cudnn"))
-    ids = np.ones((2, 128), np.int32)
-    shapes = jax.eval_shape(model.init, jax.random.key(0), ids, ids)
-    grad = jax.jit(jax.grad(lambda variables: model.apply(variables, ids, ids).astype(np.float32).sum()))
-    program = grad.trace(shapes).lower(lowering_platforms=("cuda",)).as_text()
-    assert "__cudnn$fmhaScaleBiasSoftmax" in program
-    assert "__cudnn$fmhaScaleBiasSoftmaxBackward" in program
-
-
-def test_a_kernel_is_used_only_if_it_agrees_with_the_reference(monkeypatch):
-    arch = Architecture.of(ModelSettings(size="tiny", dropout=0), 50, 16)
-    settings = HardwareSettings(precision="bfloat16")
-    monkeypatch.setattr(hardware, "_is_ampere_or_later", lambda device: True)
-
-    def chosen(arch=arch, settings=settings):
-        return hardware.choose_compute(Config(hardware=settings, seq_len=16), arch, train=True).attention
-
-    assert chosen() == "xla"  # here cuDNN itself refuses
-    reference = jax.nn.dot_product_attention
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *heads, mask, implementation: reference(*heads))
-    assert chosen() == "xla"  # it ignored the documents
-    monkeypatch.setattr(
-        jax.nn, "dot_product_attention", lambda *heads, mask, implementation: reference(*heads, mask=mask)
-    )
-    assert chosen() == "cudnn"
-    with pytest.raises(UserError, match="attention_dropout=0"):
-        chosen(
-            dataclasses.replace(arch, attention_dropout=0.1), HardwareSettings(precision="bfloat16", attention="cudnn")
-        )
-
-
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 @pytest.mark.parametrize("style", ["classic", "modern"])
 def test_weight_decay_shrinks_matrices_and_spares_biases_and_norms(name, style):
@@ -124,6 +75,24 @@ def test_muon_matches_optaxs(shape):
     reference = optax.contrib.scale_by_muon(beta=0)
     expected = reference.update(update, reference.init(update))[0] * max(1, shape[1] / shape[0]) ** 0.5
     np.testing.assert_allclose(orthogonalize(update, "float32"), expected, atol=1e-4)
+
+
+def test_lamb_matches_optaxs_on_matrices_and_adam_on_the_rest():
+    rng = np.random.default_rng(0)
+    params = {"dense": {"kernel": rng.normal(size=(5, 7)), "bias": rng.normal(size=7)}}
+    settings = {"b1": 0.9, "b2": 0.98, "eps": 1e-6}
+    rules = {"kernel": optax.lamb(1, **settings, weight_decay=0.01), "bias": optax.adam(1, **settings)}
+    reference = optax.partition(rules, {"dense": {name: name for name in rules}})
+    ours = optimizer(OptimizerSettings(name="lamb"), "float32", 1)
+    states = ours.init(params), reference.init(params)
+    for _ in range(3):
+        grads = jax.tree.map(lambda array: rng.normal(size=array.shape), params)
+        (found, own), (expected, theirs) = (
+            ours.update(grads, states[0], params),
+            reference.update(grads, states[1], params),
+        )
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, -b, rtol=1e-5), found, expected)
+        states = own, theirs
 
 
 def test_warm_up_plateau_and_decay():

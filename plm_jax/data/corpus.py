@@ -6,9 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from plm_jax import hosts
+from plm_jax.bucket import locate
 from plm_jax.data.batches import Mix
-from plm_jax.data.prepare import Wanted, prepare_stores
-from plm_jax.data.store import MANIFEST, Shard, Store, combined_digest, copy_shards, total
+from plm_jax.data.planning import Wanted
+from plm_jax.data.prepare import ArrayTask, prepare_stores
+from plm_jax.data.store import MANIFEST, Shard, Store, combined_digest, copy_shards, lacking, total
 from plm_jax.data.tokenizer import Tokenizer, load_tokenizer
 from plm_jax.data.workers import in_parallel
 from plm_jax.errors import UserError
@@ -59,8 +62,9 @@ class Corpus:
         return Mix(sizes, weights, sum(sizes[:own]) / (1 - self.replay))
 
     def mark_words(self, shards: Sequence[Shard]) -> None:
-        missing = [(Shard(s.folder), self.tokenizer) for s in shards if not (s.folder / "words.bin").exists()]
-        list(in_parallel("Finding words", Shard.mark_words, missing))
+        for own in hosts.own_share(shards), shards:  # where hosts have stores of their own, each does the rest too
+            list(in_parallel("Finding words", Shard.mark_words, [(s, self.tokenizer) for s in lacking(own, "words")]))
+            hosts.wait()
 
     def identity(self) -> dict[str, object]:
         """What decides the batches, whatever the files are called and wherever they lie."""
@@ -79,7 +83,7 @@ class Corpus:
             return None
         expected = 0.0
         for source, store in self.train:
-            counts = sum((shard.counts() for shard in store.train), np.array(0.5))
+            counts = store.counts + 0.5
             expected += counts / counts.sum() * (source.weight or counts.sum())
         seen = sum(shard.counts() for shard in self.held_out)
         return float(-np.sum(seen * np.log(expected / np.sum(expected))) / np.sum(seen))
@@ -115,14 +119,25 @@ class Corpus:
         if self.general_held_out:
             lines.append(f"General       {_sizes(self.general_held_out)} held out")
         vocabulary, shards = self.tokenizer.vocabulary, [shard for _, store in self.train for shard in store.train]
-        unknown = sum(shard.counts()[vocabulary.unknown] for shard in shards if vocabulary.unknown is not None)
+        unknown = sum(store.counts[vocabulary.unknown] for _, store in self.train if vocabulary.unknown is not None)
         lines.append(f"Tokenizer     {vocabulary.size:,} pieces, {unknown / total(shards, 'tokens'):.2%} unknown")
         return "\n".join(lines)
 
     def _sample(self, shard: Shard) -> str:
         """The start of a document, with a bar between its tokens."""
-        start, end = shard.documents[(len(shard.documents) - 1) // 2 :][:2]
-        return "|".join(self.tokenizer.decode([index]) for index in shard.tokens[start:end][:_SAMPLE_TOKENS].tolist())
+        middle = shard.record["documents"] // 2
+        start, end = shard.sliced("documents")[middle : middle + 2]
+        ids = shard.sliced("tokens")[start : min(end, start + _SAMPLE_TOKENS)]
+        return "|".join(self.tokenizer.decode([index]) for index in ids.tolist())
+
+
+class Numbering:
+    """Examples are numbered through all shards of all sources. `counts` are each shard's."""
+
+    def __init__(self, corpus: Corpus, counts: Sequence[int], *, train: bool) -> None:
+        self.shard_starts = np.cumsum([0, *counts])
+        self.source_starts = self.shard_starts[np.cumsum([0, *map(len, corpus.shards(train=train))])]
+        self.mix = corpus.mix(np.diff(self.source_starts).tolist(), train=train)
 
 
 def _identity(shards: list[Shard]) -> str:
@@ -134,13 +149,13 @@ def _sizes(shards: list[Shard]) -> str:
     return ", ".join(f"{total(shards, what):,} {what}" for what in ("documents", "sentences", "tokens"))
 
 
-def open_corpus(data: Data, tokenizer: Tokenizer | TokenizerSettings) -> Corpus:
+def open_corpus(data: Data, tokenizer: Tokenizer | TokenizerSettings, task: ArrayTask | None = None) -> Corpus:
     """Opens the sources that are token stores, and prepares the others."""
     evaluation, train, general = data.sources("eval"), data.sources("train"), data.sources("general")
     for source in *evaluation, *train, *general:
         if isinstance(source.text, tuple) or any(getattr(source, key) for key in TASK_READING):
             raise UserError(f"Pre-training reads one column, data.text. Leave out data.{', data.'.join(TASK_READING)}.")
-    folders = {id(source): Path(source.path).expanduser() for source in [*train, *general, *evaluation]}
+    folders = {id(source): locate(source.path) for source in [*train, *general, *evaluation]}
     stores = {key: Store(folder) for key, folder in folders.items() if (folder / MANIFEST).is_file()}
     if isinstance(tokenizer, TokenizerSettings) and stores:
         tokenizer = load_tokenizer(next(iter(stores.values())).folder)
@@ -156,7 +171,7 @@ def open_corpus(data: Data, tokenizer: Tokenizer | TokenizerSettings) -> Corpus:
         for source in group
         if id(source) not in stores
     ]:
-        tokenizer, made = prepare_stores(raw, tokenizer)
+        tokenizer, made = prepare_stores(raw, tokenizer, data.store, task)
         stores |= {id(wanted.source): store for wanted, store in zip(raw, made, strict=True)}
     assert isinstance(tokenizer, Tokenizer)
 

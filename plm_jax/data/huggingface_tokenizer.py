@@ -13,6 +13,7 @@ import tokenizers
 from plm_jax.data.segment import is_unspaced
 from plm_jax.data.tokenizer import Tokenizer, Tokens, Vocabulary, find_roles
 from plm_jax.errors import UserError
+from plm_jax.files import fetched
 
 _SENTENCES_AT_ONCE = 1000
 _BERT_OPTIONS = {
@@ -58,7 +59,9 @@ class HuggingFaceTokenizer(Tokenizer):
             config = json.loads(beside.read_bytes()) if beside.exists() else {}
             config.pop("auto_map", None)
             is_list = path.suffix == ".txt"
-            spec = json.loads(tokenizers.BertWordPieceTokenizer(str(path)).to_str() if is_list else path.read_bytes())
+            spec = json.loads(
+                tokenizers.BertWordPieceTokenizer(str(fetched(path))).to_str() if is_list else path.read_bytes()
+            )
             if (spec["normalizer"] or {}).get("type") == "BertNormalizer":  # transformers lets the config decide
                 spec["normalizer"] |= {ours: config[key] for key, ours in _BERT_OPTIONS.items() if key in config}
             return cls(_as_files(spec, config), str(path))

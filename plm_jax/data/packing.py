@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from plm_jax.bucket import concurrently
 from plm_jax.data.batches import FILLER, Fields, Picks, Split, Stream
 
 
@@ -31,6 +33,7 @@ class Layout:
     per_row: int
     token_fields: Mapping[str, Any]  # each with its value on padding, which gives its type and any further axes
     fact_fields: Mapping[str, DTypeLike]
+    remote: bool = False  # whether reading an example may wait on a bucket
 
     def plan(self, examples: Sequence[Example]) -> list[list[int]]:
         return pack([example.length for example in examples], self.seq_len, self.per_row)
@@ -42,10 +45,11 @@ class Layout:
         fields |= {name: np.zeros(by_example, kind) for name, kind in self.fact_fields.items()}
         fields |= {"segments": np.zeros(by_token, np.int32), "starts": np.zeros(by_example, np.int32)}
         fields["present"] = np.zeros(by_example, bool)
+        read = concurrently(lambda index: examples[index].read(), itertools.chain(*plan), remote=self.remote)
         for row, indices in enumerate(plan):
             start = 0
             for slot, example in enumerate(examples[index] for index in indices):
-                for name, values in (example.read() | {"segments": slot + 1}).items():
+                for name, values in (next(read) | {"segments": slot + 1}).items():
                     fields[name][row, start : start + example.length] = values
                 for name, fact in (example.facts | {"starts": start, "present": True}).items():
                     fields[name][row, slot] = fact

@@ -4,13 +4,15 @@ import bisect
 import dataclasses
 import functools
 import itertools
+from typing import Any
 
 import numpy as np
 
+from plm_jax.bucket import concurrently
 from plm_jax.data.batches import Fields, Picks
-from plm_jax.data.corpus import Corpus
+from plm_jax.data.corpus import Corpus, Numbering
 from plm_jax.data.packing import Example, Layout, PackedStream
-from plm_jax.data.store import Shard
+from plm_jax.data.store import Shard, Sliced, are_remote, indexes
 from plm_jax.errors import UserError
 from plm_jax.hashing import fold
 
@@ -45,34 +47,29 @@ class Pairs:
         self._budget = seq_len - 2 - self._vocabulary.pair_separators
         if self._budget < 2:
             raise UserError(f"seq_len={seq_len} has no room for a pair of texts. Raise it.")
-        self._shards = [shard for source in sources for shard in source]
-        self._sentences = [shard.sentences.astype(np.int64, copy=False).data for shard in self._shards]
-        self._anchors = [
-            shard.derived(f"anchors-{self._budget}", functools.partial(find_anchors, shard, self._budget)).reshape(
-                -1, 4
-            )
-            for shard in self._shards
-        ]
-        self._words = words
+        self._shards = shards = [shard for source in sources for shard in source]
+        self._sentences = [_quick_to_bisect(shard.sliced("sentences")) for shard in shards]
+        self._anchors = indexes(shards, f"anchors-{self._budget}", functools.partial(find_anchors, self._budget), 4)
+        self._words, self._remote = words, are_remote(shards)
         if words:
-            corpus.mark_words(self._shards)
-        self._shard_starts = np.cumsum([0, *map(len, self._anchors)]).tolist()
-        first_shards = np.cumsum([0, *map(len, sources)]).tolist()
-        self._source_starts = [self._shard_starts[shard] for shard in first_shards]
-        for name, (first, last) in zip(corpus.names(train=train), itertools.pairwise(first_shards), strict=True):
-            _check_usable(name, self._shards[first:last], train)
-        self._mix = corpus.mix(np.diff(self._source_starts).tolist(), train=train)
+            corpus.mark_words(shards)
+        for name, source in zip(corpus.names(train=train), sources, strict=True):
+            _check_usable(name, source, train)
+        numbering = Numbering(corpus, list(map(len, self._anchors)), train=train)
+        self._shard_starts, self._source_starts = numbering.shard_starts.tolist(), numbering.source_starts.tolist()
+        self._mix = numbering.mix
 
     def stream(self, batch_size: int) -> PackedStream:
         token_fields: dict[str, np.generic] = {"ids": np.int32(self._vocabulary.pad), "types": np.int32(0)}
         token_fields |= {"word_starts": np.True_} if self._words else {}
         facts = {"labels": np.int32, "seeds": np.uint32}
-        layout = Layout(self._seq_len, max(4, self._seq_len // 32), token_fields, facts)
+        layout = Layout(self._seq_len, max(4, self._seq_len // 32), token_fields, facts, self._remote)
         return PackedStream(batch_size=batch_size, mix=self._mix, draw=self._draw, layout=layout)
 
     def _draw(self, picks: Picks) -> list[Example]:
         dice = (fold(fold(picks.seeds, "pair")[:, None], np.arange(6)) / 2**32).tolist()
-        return list(map(self._pair, picks.source.tolist(), picks.example.tolist(), picks.seeds.tolist(), dice))
+        drawn = picks.source.tolist(), picks.example.tolist(), picks.seeds.tolist(), dice
+        return list(concurrently(self._pair, *drawn, remote=self._remote))
 
     def _pair(self, source: int, example: int, seed: int, dice: list[float]) -> Example:
         is_short, short_length, cut, coin, partner, partner_cut = dice
@@ -113,7 +110,7 @@ class Pairs:
     def _read(self, first: _Span, second: _Span) -> Fields:
         vocabulary, spans = self._vocabulary, (first, second)
         between = [vocabulary.sep] * vocabulary.pair_separators
-        a, b = (self._shards[span.shard].tokens[span.start : span.end] for span in spans)
+        a, b = (self._shards[span.shard].sliced("tokens")[span.start : span.end] for span in spans)
         ids = np.concatenate([[vocabulary.cls], a, between, b, [vocabulary.sep]])
         fields = {"ids": ids, "types": np.arange(len(ids)) > len(first) + 1}
         if self._words:
@@ -122,9 +119,13 @@ class Pairs:
         return fields
 
 
-def find_anchors(shard: Shard, budget: int) -> np.ndarray:
+def _quick_to_bisect(offsets: Sliced) -> Any:
+    return offsets.astype(np.int64, copy=False).data if isinstance(offsets, np.ndarray) else offsets
+
+
+def find_anchors(budget: int, shard: Shard) -> np.ndarray:
     """For each anchor: its sentence, the sentence after its document, and the range of that document's anchors."""
-    sentences = shard.sentences.astype(np.int64, copy=False).data
+    sentences = _quick_to_bisect(shard.sentences)
     anchors: list[int] = []
     for start, end in itertools.pairwise(shard.sentences.searchsorted(shard.documents).tolist()):
         own: list[int] = []
@@ -136,12 +137,15 @@ def find_anchors(shard: Shard, budget: int) -> np.ndarray:
     return np.array(anchors, np.int64)
 
 
-def _check_usable(name: str, shards: list[Shard], train: bool) -> None:
-    def count(shard: Shard) -> np.ndarray:
-        usable = np.diff(shard.sentences.searchsorted(shard.documents)) > 1
-        return np.array([usable.sum(), np.diff(shard.documents)[usable].sum(), len(usable), shard.documents[-1]])
+def _count_usable(shard: Shard) -> np.ndarray:
+    usable = np.diff(shard.sentences.searchsorted(shard.documents)) > 1
+    return np.array([usable.sum(), np.diff(shard.documents)[usable].sum(), len(usable), shard.documents[-1]])
 
-    counts = [shard.derived("usable", functools.partial(count, shard)) for shard in shards]
+
+def _check_usable(name: str, shards: list[Shard], train: bool) -> None:
+    counts = list(
+        concurrently(lambda rows: rows[0], indexes(shards, "usable", _count_usable, 4), remote=are_remote(shards))
+    )
     usable, usable_tokens, documents, tokens = np.sum(counts, axis=0).tolist()
     if usable < 2 or usable_tokens < tokens / 2:
         remedy = (

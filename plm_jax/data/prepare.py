@@ -1,143 +1,193 @@
-"""From sources to token stores in the cache. Every step skips what an earlier attempt finished."""
+"""From sources to token stores. One machine reads the text and trains the tokenizer; any number write the shards.
+
+Every step skips what an earlier attempt finished, so a shard that is deleted is the only one made again.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import filelock
 import numpy as np
 
+from plm_jax import hosts
+from plm_jax.bucket import concurrently, is_remote, locate, remove
 from plm_jax.console import say
 from plm_jax.data import staging
+from plm_jax.data.planning import KINDS, Planned, Wanted, read_plan, write_plan
 from plm_jax.data.readers import File, list_files
-from plm_jax.data.staging import Fate, Part, Staged
-from plm_jax.data.store import MANIFEST, Store, combined_digest, write_shard
+from plm_jax.data.staging import Fate, Part
+from plm_jax.data.store import MANIFEST, SHARD_RECORD, Store, combined_digest, write_shard
 from plm_jax.data.tokenizer import Tokenizer, load_tokenizer
 from plm_jax.data.tokenizer_training import train_tokenizer
-from plm_jax.data.workers import in_parallel, runs_of
+from plm_jax.data.workers import in_parallel
 from plm_jax.errors import UserError
-from plm_jax.files import FORMAT, PARTIAL, cache_folder, write_bytes, write_record
+from plm_jax.files import FORMAT, PARTIAL, cache_folder, read_record, write_bytes, write_record
+from plm_jax.locks import locked
 from plm_jax.settings import TASK_READING, Source, TokenizerSettings
 
 _RULES = 1  # raise it when the same files would give other documents, sentences or shards
-_MAX_SHARDS = 256  # for each source; shards grow with the corpus
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
-    source: Source
-    held_out: float  # a share of 1 holds out everything, whatever the limit
-    limit_mb: float
-    sampled: bool  # for training the tokenizer
+class ArrayTask:
+    """One of `count` jobs that share the shards, and that may run at any times."""
+
+    index: int
+    count: int
+
+    @classmethod
+    def parse(cls, text: str) -> "ArrayTask":
+        index, _, count = text.partition("/")
+        if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+            raise UserError(f"--part {text} is not I/N with I from 0 to N - 1, such as 0/16 or 15/16.")
+        if hosts.count() > 1:
+            raise UserError("--part is for separate jobs. The hosts of one job share the shards without it.")
+        return cls(int(index), int(count))
 
 
-def prepare_stores(wanted: list[Wanted], tokenizer: Tokenizer | TokenizerSettings) -> tuple[Tokenizer, list[Store]]:
+class LeftToOthers(Exception):
+    """This task of a job array has written its shards, and others are still missing."""
+
+
+def prepare_stores(
+    wanted: list[Wanted], tokenizer: Tokenizer | TokenizerSettings, home: str | None, task: ArrayTask | None
+) -> tuple[Tokenizer, list[Store]]:
     """One store for each source. Of equal documents the first stays. Given settings, it trains the tokenizer too."""
-    sources = [(each.source, list_files(each.source)) for each in wanted]
+    root = locate(home).absolute() if home else _cache()
+    together = not task and hosts.all_see(root)  # or else each host has a folder of its own to fill
+    once: Any = hosts.on_lead if together else lambda function: function()
+    files = functools.cache(lambda: [list_files(each.source) for each in wanted])
+    work = _Preparation(root / once(lambda: _key(wanted, files())), wanted, tokenizer)
+
+    if not once(work.is_finished):
+        with contextlib.ExitStack() as lock:
+            if once(lambda: work.begin(lock, files())):
+                if task:
+                    lock.close()
+                work.tokenize(task or (ArrayTask(hosts.index(), hosts.count()) if together else ArrayTask(0, 1)))
+                if together:
+                    hosts.wait()
+                if task:
+                    work.lock(lock)
+                if not once(work.finish):
+                    raise LeftToOthers
+    return work.tokenizer, [Store(target) for target in work.targets]
+
+
+def _cache() -> Path:
+    (root := cache_folder() / "text").mkdir(parents=True, exist_ok=True)
+    (root / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")  # bford.info/cachedir
+    return root
+
+
+def _key(wanted: Sequence[Wanted], files: Sequence[list[File]]) -> str:
+    def fingerprint(source: Source, files: list[File]) -> str:
+        reading = source.model_dump(exclude={"path", "weight", *TASK_READING})
+        return combined_digest([reading, *((f.path.absolute(), f.size, f.changed, f.records) for f in files)])
+
     held_out = [(each.held_out, each.limit_mb, each.sampled) for each in wanted]
-    key = combined_digest([FORMAT, _RULES, held_out, *(_fingerprint(*source) for source in sources)])
-    folder = cache_folder() / "text" / key
-    scratch = folder / "scratch"
-
-    staged: list[Staged] = []
-
-    def read() -> list[Staged]:
-        if not staged:
-            staged.extend(_read(scratch, sources, wanted))
-        return staged
-
-    with _locked(folder):
-        if isinstance(tokenizer, TokenizerSettings):
-            path = folder / f"{combined_digest([tokenizer, *(source.weight for source, _ in sources)])}.model"
-            if not path.exists():
-                trainable = [source for source, each in zip(read(), wanted, strict=True) if each.sampled]
-                write_bytes(path, _train_tokenizer(trainable, tokenizer).files["tokenizer.model"])
-            tokenizer = load_tokenizer(path)
-        targets = [folder / f"{tokenizer.digest}-{index}" for index in range(len(sources))]
-        if not all((target / MANIFEST).exists() for target in targets):
-            _tokenize(read(), targets, tokenizer)
-        for leftover in [scratch, *folder.glob(f"*/{PARTIAL}*")]:
-            shutil.rmtree(leftover, ignore_errors=True)
-    return tokenizer, [Store(target) for target in targets]
+    return combined_digest([FORMAT, _RULES, held_out, *map(fingerprint, (each.source for each in wanted), files)])
 
 
-def _fingerprint(source: Source, files: list[File]) -> str:
-    reading = source.model_dump(exclude={"path", "weight", *TASK_READING})
-    return combined_digest([reading, *((f.path.absolute(), f.size, f.changed, f.records) for f in files)])
+class _Preparation:
+    def __init__(self, folder: Path, wanted: list[Wanted], tokenizer: Tokenizer | TokenizerSettings) -> None:
+        self._folder, self._scratch, self._wanted, self._given = folder, folder / "scratch", wanted, tokenizer
+        self._trained = folder / f"{combined_digest([tokenizer, *(each.source.weight for each in wanted)])}.model"
 
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self._given if isinstance(self._given, Tokenizer) else load_tokenizer(self._trained)
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder.parent / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")  # bford.info/cachedir
-    lock = filelock.FileLock(folder / "lock")
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        say("Waiting for another job that is preparing the same text.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    @property
+    def targets(self) -> list[Path]:
+        return [self._folder / f"{self.tokenizer.digest}-{index}" for index in range(len(self._wanted))]
 
+    @functools.cached_property
+    def _plan(self) -> list[Planned]:
+        return read_plan(self._scratch) or []
 
-def _read(scratch: Path, sources: list[tuple[Source, list[File]]], wanted: list[Wanted]) -> list[Staged]:
-    staged = staging.stage(scratch, sources)
-    for source in staged:
-        if not source.parts:
-            raise UserError(f"{source.source.path} holds no text. Check the path, and data.text if it is a table.")
-    fates = staging.drop_duplicates(scratch, staged)
-    for source, each in zip(staged, wanted, strict=True):
-        if each.held_out == 1:
-            staging.hold_out_all(source, fates)
-            continue
-        size = sum(part.size for part in source.parts)
-        staging.hold_out(source, fates, min(each.held_out * size, each.limit_mb * 1e6))
-        if not any(Fate.TRAIN in part.fates() for part in source.parts):
-            raise UserError(
-                f"{source.source.path}: every document is also in data.eval or in an earlier source, "
-                "so none is left to train on. Give each its own text."
+    def is_finished(self) -> bool:
+        if not (isinstance(self._given, Tokenizer) or self._trained.exists()):
+            return False
+        if not all((target / MANIFEST).exists() for target in self.targets):
+            return False
+        manifests = ((target, read_record(target / MANIFEST)) for target in self.targets)
+        return not self._missing([target / name for target, own in manifests for kind in KINDS for name in own[kind]])
+
+    def lock(self, held: contextlib.ExitStack) -> None:
+        held.enter_context(locked(self._folder, lambda: say("Waiting for another job that prepares the same text.")))
+
+    def begin(self, held: contextlib.ExitStack, files: list[list[File]]) -> bool:
+        """Takes the lock, and makes the plan and the tokenizer. False if another job has finished it all meanwhile."""
+        write_record(self._folder / "stores.json", {"sources": [each.source.path for each in self._wanted]})
+        self.lock(held)
+        if self.is_finished():
+            return False
+        if read_plan(self._scratch) is None:
+            write_plan(self._scratch, self._wanted, files)
+        plan = self._plan
+        if isinstance(self._given, TokenizerSettings) and not self._trained.exists():
+            sampled = [(each.source, own.parts) for each, own in zip(self._wanted, plan, strict=True) if each.sampled]
+            write_bytes(self._trained, _train_tokenizer(sampled, self._given).files["tokenizer.model"])
+        return True
+
+    def tokenize(self, task: ArrayTask) -> None:
+        jobs = dict(list(self._shards().items())[task.index :: task.count])
+        list(in_parallel("Tokenizing", _write_shard, [(shard, *jobs[shard]) for shard in self._missing(list(jobs))]))
+
+    def finish(self) -> bool:
+        if missing := self._missing(list(self._shards())):
+            say(f"{len(missing):,} of {len(self._shards()):,} shards are left to the other parts.")
+            return False
+        for target, planned in zip(self.targets, self._plan, strict=True):
+            self.tokenizer.save(target)
+            names = {kind: [name for name in planned.shards if name.startswith(kind)] for kind in KINDS}
+            facts = {"tokenizer": self.tokenizer.digest, "files": planned.formats, "duplicates": planned.duplicates}
+            write_record(target / MANIFEST, facts | names)
+        # An array with another tokenizer may still be reading the parts.
+        if all((other / MANIFEST).exists() for other in self._folder.glob("*-[0-9]*") if other.name[0] != "."):
+            remove(self._scratch / "plan.json")
+            remove(self._scratch)
+        for leftover in (path for target in self.targets for path in target.glob(f"{PARTIAL}*")):
+            remove(leftover)
+        return True
+
+    def _shards(self) -> dict[Path, tuple[list[Part], Fate, Tokenizer, str]]:
+        return {
+            target / name: (
+                [planned.parts[number] for number in numbers],
+                KINDS[name.partition("-")[0]],
+                self.tokenizer,
+                each.source.language,
             )
-    return staged
+            for each, planned, target in zip(self._wanted, self._plan, self.targets, strict=True)
+            for name, numbers in planned.shards.items()
+        }
+
+    def _missing(self, shards: list[Path]) -> list[Path]:
+        present = concurrently(lambda shard: (shard / SHARD_RECORD).exists(), shards, remote=is_remote(self._folder))
+        return [shard for shard, is_present in zip(shards, present, strict=True) if not is_present]
 
 
-def _train_tokenizer(staged: Sequence[Staged], settings: TokenizerSettings) -> Tokenizer:
+def _train_tokenizer(sources: Sequence[tuple[Source, list[Part]]], settings: TokenizerSettings) -> Tokenizer:
     """Each source's part of the sample follows its weight, and is spread evenly over all of its files."""
-    sizes = np.array([sum(part.size for part in source.parts) for source in staged])
-    weights = np.array([source.source.weight or size for source, size in zip(staged, sizes, strict=True)])
+    sizes = np.array([sum(part.size for part in parts) for _, parts in sources])
+    weights = np.array([source.weight or size for (source, _), size in zip(sources, sizes, strict=True)])
     shares = np.minimum(1, min(settings.sample_mb * 1e6, sizes.sum()) * weights / weights.sum() / sizes)
     jobs = [
-        (part, source.source.language, share)
-        for source, share in zip(staged, shares.tolist(), strict=True)
-        for part in source.parts
+        (part, source.language, share)
+        for (source, parts), share in zip(sources, shares.tolist(), strict=True)
+        for part in parts
     ]
     say(f"Training a tokenizer on {shares @ sizes / 1e6:,.1f} of {sizes.sum() / 1e6:,.1f} MB.")
     sample = in_parallel("Sampling", staging.sample_sentences, jobs)
     return train_tokenizer(itertools.chain.from_iterable(sample), settings)
 
 
-def _tokenize(staged: Sequence[Staged], targets: Sequence[Path], tokenizer: Tokenizer) -> None:
-    jobs, manifests = [], []
-    for source, target in zip(staged, targets, strict=True):
-        names: dict[str, list[str]] = {"train": [], "held_out": []}
-        for name, fate in ("train", Fate.TRAIN), ("held_out", Fate.HELD_OUT):
-            sized = [(part, size) for part in source.parts if (size := part.size_of(fate))]
-            sizes = [size for _, size in sized]
-            for number, run in enumerate(runs_of(sizes, max(staging.PART_BYTES * 0.75, sum(sizes) / _MAX_SHARDS))):
-                names[name].append(f"{name}-{number:05}")
-                if not (shard := target / names[name][-1]).exists():
-                    jobs.append((shard, [part for part, _ in sized[run]], fate, tokenizer, source.source.language))
-        duplicates = sum(int((part.fates() == Fate.DUPLICATE).sum()) for part in source.parts)
-        manifests.append({"tokenizer": tokenizer.digest, "files": source.formats, "duplicates": duplicates, **names})
-    list(in_parallel("Tokenizing", _write_shard, jobs))
-    for target, manifest in zip(targets, manifests, strict=True):
-        tokenizer.save(target)
-        write_record(target / MANIFEST, manifest)
-
-
 def _write_shard(target: Path, parts: list[Part], fate: Fate, tokenizer: Tokenizer, language: str) -> None:
+    remove(target)  # what is left of a damaged one
     write_shard(target, (part.texts(fate) for part in parts), tokenizer, language)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Container, Iterator
 from pathlib import Path
 
+from plm_jax.bucket import files_below, is_remote, locate
 from plm_jax.data import docstrings, plain, tables, text_column, tfds
 from plm_jax.data.lines import COMPRESSED, head
 from plm_jax.errors import UserError
@@ -14,7 +15,12 @@ from plm_jax.settings import Source
 
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
 _NOT_TEXT = {".zip", ".tar", ".tgz", ".7z", ".rar", ".pdf", ".doc", ".docx", ".xls", ".xlsx", ".epub"}
-_OUR_RECORDS = {"run.json", "store.json", "CACHEDIR.TAG"}  # folders that hold these are output, even inside a corpus
+_OUR_RECORDS = {
+    "run.json",
+    "store.json",
+    "stores.json",
+    "CACHEDIR.TAG",
+}  # folders that hold these are output, even inside a corpus
 _LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 
 
@@ -32,14 +38,27 @@ def list_files(source: Source) -> list[File]:
         found = list(tfds.tfds_files(source.path.removeprefix("tfds:"), source))
     elif source.path == "docstrings:":
         found = [(path, None) for path in docstrings.python_files()]
+    elif is_remote(root := locate(source.path)):
+        if files := _remote_files(root):
+            return files
+        found = []
     else:
-        root = Path(source.path).expanduser()
         matches = [root] if os.path.exists(root) else map(Path, glob.glob(str(root), recursive=True))  # noqa: PTH110, PTH207
         found = [(path, None) for path in sorted({path for match in matches for path in _files_in(match)})]
     if not found:
         raise UserError(f"{source.path}: no files there. Give a file, a folder, a quoted glob or tfds:name.")
     stats = ((path, records, path.stat()) for path, records in found)
     return [File(path, stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns), records) for path, records, stat in stats]
+
+
+def _remote_files(root: Path) -> list[File]:
+    found = files_below(root)
+    ours = {path.parent for path, _, _ in found if path.name in _OUR_RECORDS}
+    return [
+        File(path, size, (time, 0))
+        for path, size, time in found
+        if all(map(_is_shown, path.parts[len(root.parts) :])) and ours.isdisjoint(path.parents)
+    ]
 
 
 def _files_in(root: Path) -> Iterator[Path]:

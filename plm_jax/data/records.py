@@ -14,6 +14,7 @@ from plm_jax.data.readers import File, list_files
 from plm_jax.data.tables import Place, Row
 from plm_jax.data.unnamed import by_position
 from plm_jax.errors import UserError
+from plm_jax.files import fetched
 from plm_jax.settings import Reading, Source
 
 _SENTENCE_COLUMNS = {
@@ -61,7 +62,7 @@ def open_tables(source: Source, needs: Needs) -> Iterator[Table]:
     files = list_files(source)
     found = False
     for file in files:
-        if table := _open(file, source, needs):
+        if table := _open(dataclasses.replace(file, path=fetched(file.path)), source, needs):
             found = True
             yield table
     if not found:

@@ -1,13 +1,15 @@
 """Packed rows of running text. A row is a stretch of one shard, with each document in it framed as [CLS] ... [SEP]."""
 
 import bisect
+import functools
 from typing import Literal
 
 import numpy as np
 
+from plm_jax.bucket import concurrently
 from plm_jax.data.batches import FILLER, Fields, Picks
-from plm_jax.data.corpus import Corpus
-from plm_jax.data.store import OFFSET, Shard
+from plm_jax.data.corpus import Corpus, Numbering
+from plm_jax.data.store import OFFSET, Shard, are_remote, indexes
 from plm_jax.data.tokenizer import Vocabulary
 
 Cut = Literal["full", "full-sentences", "doc-sentences"]
@@ -17,37 +19,38 @@ _NOTHING = np.zeros(0, OFFSET)
 
 class Rows:
     def __init__(self, corpus: Corpus, seq_len: int, cut: Cut, *, train: bool, words: bool = False) -> None:
-        sources = corpus.shards(train=train)
         self._seq_len, self._vocabulary, self._words = seq_len, corpus.tokenizer.vocabulary, words
-        self._shards = [shard for source in sources for shard in source]
-        self._tokens = [shard.tokens for shard in self._shards]
-        self._documents = [shard.documents for shard in self._shards]
-        self._indexes = [_index(shard, seq_len, cut) for shard in self._shards]
+        self._shards = shards = [shard for source in corpus.shards(train=train) for shard in source]
+        self._tokens, self._documents = ([shard.sliced(name) for shard in shards] for name in ("tokens", "documents"))
+        self._indexes = indexes(shards, f"rows-{cut}-{seq_len}", functools.partial(_index, seq_len, cut), 2)
+        self._remote = are_remote(shards)
         if words:
-            corpus.mark_words(self._shards)
+            corpus.mark_words(shards)
+        self._numbering = Numbering(corpus, [len(index) - 1 for index in self._indexes], train=train)
+        self.mix = self._numbering.mix
 
-        # Rows are numbered through all shards of all sources.
-        self._shard_starts = np.cumsum([0, *(len(index) - 1 for index in self._indexes)])
-        self._source_starts = self._shard_starts[np.cumsum([0, *map(len, sources)])]
-        self.mix = corpus.mix(np.diff(self._source_starts).tolist(), train=train)
+    def _read(self, shard: int, row: int) -> tuple[int, np.ndarray, np.ndarray, np.ndarray]:
+        """Where it starts, its tokens, the documents that start in it, and which tokens start a word."""
+        (start, first), (end, last) = self._indexes[shard][row : row + 2].tolist()
+        words = self._shards[shard].word_starts(start, end) if self._words else _NOTHING
+        return start, self._tokens[shard][start:end], self._documents[shard][first:last], words
 
     def build(self, picks: Picks) -> Fields:
         """`ids` and `segments`, and `word_starts` if words were asked for; each [rows, seq_len]."""
-        real = np.flatnonzero(picks.example != FILLER)
-        numbers = self._source_starts[picks.source[real]] + picks.example[real]
-        shards = self._shard_starts.searchsorted(numbers, side="right") - 1
+        real, shard_starts = np.flatnonzero(picks.example != FILLER), self._numbering.shard_starts
+        numbers = self._numbering.source_starts[picks.source[real]] + picks.example[real]
+        shards = shard_starts.searchsorted(numbers, side="right") - 1
+        read = concurrently(self._read, shards.tolist(), (numbers - shard_starts[shards]).tolist(), remote=self._remote)
 
         tokens, words, cuts, row_starts, shifts = [_NOTHING], [_NOTHING], [_NOTHING], [], []
         filled = 0
-        for shard, row in zip(shards.tolist(), (numbers - self._shard_starts[shards]).tolist(), strict=True):
-            (start, first), (end, last) = self._indexes[shard][row : row + 2].tolist()
-            tokens.append(self._tokens[shard][start:end])
-            cuts.append(self._documents[shard][first:last])
-            if self._words:
-                words.append(self._shards[shard].word_starts(start, end))
+        for start, own_tokens, own_cuts, own_words in read:
+            tokens.append(own_tokens)
+            cuts.append(own_cuts)
+            words.append(own_words)
             row_starts.append(filled)
             shifts.append(filled - start)
-            filled += end - start
+            filled += len(own_tokens)
 
         document_starts = np.concatenate(cuts) + np.repeat(np.array(shifts, OFFSET), list(map(len, cuts[1:])))
         edges = np.unique(np.concatenate([document_starts, [*row_starts, filled]]))
@@ -117,11 +120,7 @@ def row_starts(sentences: np.ndarray, documents: np.ndarray, seq_len: int, cut: 
 _SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
 
 
-def _index(shard: Shard, seq_len: int, cut: Cut) -> np.ndarray:
+def _index(seq_len: int, cut: Cut, shard: Shard) -> np.ndarray:
     """For each row, and for the shard's end: its first token, and the first document that begins at or after it."""
-
-    def make() -> np.ndarray:
-        starts = row_starts(shard.sentences, shard.documents, seq_len, cut)
-        return np.stack([starts, shard.documents.searchsorted(starts)], axis=1)
-
-    return shard.derived(f"rows-{cut}-{seq_len}", make).reshape(-1, 2)
+    starts = row_starts(shard.sentences, shard.documents, seq_len, cut)
+    return np.stack([starts, shard.documents.searchsorted(starts)], axis=1)

@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import enum
 import math
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,9 +17,11 @@ import pyarrow as pa
 import xxhash
 from pyarrow import feather
 
+from plm_jax.bucket import concurrently, download, is_remote, read_range
 from plm_jax.data.readers import File, read_documents
 from plm_jax.data.segment import sentences
 from plm_jax.data.workers import in_parallel, runs_of
+from plm_jax.errors import UserError
 from plm_jax.files import atomically, read_record, write_record
 from plm_jax.settings import Source
 
@@ -44,10 +47,14 @@ class Part:
     fates_path: Path
 
     def column(self, name: str) -> pa.ChunkedArray:
-        return feather.read_table(self.path, columns=[name], use_threads=False)[0]
+        return self.table(name)[0]
+
+    def table(self, *names: str) -> pa.Table:
+        source = pa.BufferReader(self.path.read_bytes()) if is_remote(self.path) else self.path
+        return feather.read_table(source, columns=names, use_threads=False)
 
     def fates(self) -> np.ndarray:
-        return np.fromfile(self.fates_path, np.uint8, self.documents, offset=self.first)
+        return np.frombuffer(read_range(self.fates_path, self.first, self.first + self.documents), np.uint8)
 
     def texts(self, fate: Fate) -> list[str]:
         return self.column("text").filter(self.fates() == fate).to_pylist()
@@ -85,9 +92,7 @@ def _stage_files(target: Path, source: Source, files: list[File]) -> dict:
     def batches() -> Iterator[list[bytes]]:
         batch, size = [], 0
         for file in files:
-            kind, documents = read_documents(file, source)
-            formats[kind] += 1
-            for document in documents:
+            for document in _documents(file, source, formats):
                 batch.append(document.encode(errors="replace"))  # JSON can spell half a surrogate pair
                 if (size := size + len(batch[-1])) >= PART_BYTES:
                     yield batch
@@ -95,12 +100,26 @@ def _stage_files(target: Path, source: Source, files: list[File]) -> dict:
         if batch:
             yield batch
 
-    if not target.exists():
+    if not (target / "job.json").exists():
         with atomically(target) as folder:
             folder.mkdir()
             parts = [_write_part(folder / str(number), batch) for number, batch in enumerate(batches())]
             write_record(folder / "job.json", {"formats": formats, "parts": parts})
     return read_record(target / "job.json")
+
+
+def _documents(file: File, source: Source, formats: collections.Counter[str]) -> Iterator[str]:
+    if is_remote(file.path):
+        with tempfile.TemporaryDirectory() as folder:
+            download(file.path, copy := Path(folder, file.path.name))
+            try:
+                yield from _documents(dataclasses.replace(file, path=copy), source, formats)
+            except UserError as error:
+                raise UserError(str(error).replace(str(copy), str(file.path))) from None
+        return
+    kind, documents = read_documents(file, source)
+    formats[kind] += 1
+    yield from documents
 
 
 def _write_part(path: Path, texts: list[bytes]) -> tuple[int, int]:
@@ -109,6 +128,18 @@ def _write_part(path: Path, texts: list[bytes]) -> tuple[int, int]:
     table = pa.table({"hash": hashes, "size": sizes, "text": pa.array(texts, pa.string())})
     feather.write_feather(table, path, compression="lz4")
     return len(texts), int(sizes.sum())
+
+
+def without_texts(staged: Sequence[Staged], folder: Path) -> list[Staged]:
+    """For choosing the fates, which passes over all hashes and sizes several times: those, in a local folder."""
+
+    def copy(part: Part) -> Part:
+        path = folder / str(part.first) if is_remote(part.path) else part.path
+        if is_remote(part.path):
+            feather.write_feather(part.table("hash", "size"), path, compression="uncompressed")
+        return dataclasses.replace(part, path=path, fates_path=folder / "fates")
+
+    return [dataclasses.replace(source, parts=list(concurrently(copy, source.parts))) for source in staged]
 
 
 def drop_duplicates(folder: Path, staged: Sequence[Staged]) -> np.ndarray:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,22 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from plm_jax import hosts
+from plm_jax.bucket import concurrently, is_remote
+from plm_jax.data.paged import Paged, damaged
 from plm_jax.data.segment import sentences, word_starts
 from plm_jax.data.tokenizer import Tokenizer
-from plm_jax.errors import UserError
+from plm_jax.data.workers import in_parallel
 from plm_jax.files import atomically, read_record, write_bytes, write_record
 
-MANIFEST = "store.json"
+MANIFEST, SHARD_RECORD = "store.json", "shard.json"
 OFFSET = np.dtype("<i8")
 _WORD_TOKENS = 1_000_000  # decoded at once
+_WORTH_WORKERS = 50_000_000  # tokens to index
+_SHARDS_AT_ONCE = 32
+
+Sliced = np.ndarray | Paged
+MakeIndex = Callable[["Shard"], np.ndarray]
 
 
 def mapped(path: Path, dtype: np.dtype | str) -> np.ndarray:
@@ -29,51 +36,72 @@ def mapped(path: Path, dtype: np.dtype | str) -> np.ndarray:
 
 
 class Shard:
-    """Whole documents as flat token ids. Each array of offsets starts at 0 and ends with the number of tokens."""
+    """Whole documents as flat token ids. Each array of offsets starts at 0 and ends with the number of tokens.
+
+    From a bucket, `tokens`, `sentences` and `documents` are fetched whole. Training reads through `sliced` instead.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.record = read_record(folder / "shard.json")
+        try:
+            self.record = record = read_record(folder / SHARD_RECORD)
+        except FileNotFoundError:
+            raise damaged(folder / SHARD_RECORD) from None
+        self._shapes: dict[str, tuple[np.dtype, int]] = {
+            name: (OFFSET, record[name] + 1) for name in ("sentences", "documents")
+        }
+        self._shapes["tokens"] = np.dtype(record["dtype"]), record["tokens"]
+        self._shapes["words"] = np.dtype("u1"), (record["tokens"] + 7) // 8
+        self._sliced: dict[str, Sliced] = {}
 
     @functools.cached_property
     def tokens(self) -> np.ndarray:
-        return self._array("tokens", self.record["dtype"], self.record["tokens"])
+        return self._whole("tokens")
 
     @functools.cached_property
     def sentences(self) -> np.ndarray:
-        return self._array("sentences", OFFSET, self.record["sentences"] + 1)
+        return self._whole("sentences")
 
     @functools.cached_property
     def documents(self) -> np.ndarray:
-        return self._array("documents", OFFSET, self.record["documents"] + 1)
+        return self._whole("documents")
+
+    def sliced(self, name: str) -> Sliced:
+        """An array of which only the parts that are used are read."""
+        if name not in self._sliced:
+            path = self.folder / f"{name}.bin"
+            self._sliced[name] = Paged(path, *self._shapes[name]) if is_remote(path) else self._whole(name)
+        return self._sliced[name]
 
     def counts(self) -> np.ndarray:
         """How often each id occurs."""
-        return np.fromfile(self.folder / "counts.bin", OFFSET)
+        return np.frombuffer((self.folder / "counts.bin").read_bytes(), OFFSET)
 
-    def _array(self, name: str, dtype: np.dtype | str, length: int) -> np.ndarray:
-        path = self.folder / f"{name}.bin"
-        if not path.is_file() or path.stat().st_size != length * np.dtype(dtype).itemsize:
-            raise UserError(f"{path} is missing or cut short. Delete {self.folder.parent} and prepare it again.")
-        return mapped(path, dtype)
+    def _whole(self, name: str) -> np.ndarray:
+        path, (dtype, length) = self.folder / f"{name}.bin", self._shapes[name]
+        if not path.is_file() or path.stat().st_size != length * dtype.itemsize:
+            raise damaged(path)
+        return np.frombuffer(path.read_bytes(), dtype) if is_remote(path) else mapped(path, dtype)
 
-    def derived(self, name: str, make: Callable[[], np.ndarray]) -> np.ndarray:
-        """Flat integers computed from the shard, such as an index for one length, and kept beside it."""
+    def index(self, name: str, make: MakeIndex, columns: int) -> Sliced:
+        """Rows of integers computed from the shard, as for one length, and kept beside it."""
         path = self.folder / f"{name}.bin"
-        if path.exists():
-            return mapped(path, OFFSET)
-        values = make().astype(OFFSET).ravel()
-        with contextlib.suppress(OSError):  # a read-only store works, and only starts more slowly
-            write_bytes(path, values.tobytes())
-        return mapped(path, OFFSET) if path.exists() else values
+        if not path.exists() and (values := self.write_index(name, make)) is not None:
+            return values.reshape(-1, columns)
+        row = np.dtype((OFFSET, (columns,)))
+        return Paged(path, row, path.stat().st_size // row.itemsize) if is_remote(path) else mapped(path, row)
+
+    def write_index(self, name: str, make: MakeIndex) -> np.ndarray | None:
+        """It gives the values back if they cannot be kept: a read-only store works, and only starts more slowly."""
+        values = make(Shard(self.folder)).astype(OFFSET)  # what the copy fetches is freed with it
+        with contextlib.suppress(OSError):
+            write_bytes(self.folder / f"{name}.bin", values.tobytes())
+            return None
+        return values
 
     def word_starts(self, start: int, end: int) -> np.ndarray:
         """1 for each token of a stretch that begins a word. `mark_words` must have run."""
-        return np.unpackbits(self._word_bits[start // 8 : end // 8 + 1])[start % 8 :][: end - start]
-
-    @functools.cached_property
-    def _word_bits(self) -> np.ndarray:
-        return self._array("words", "u1", (self.record["tokens"] + 7) // 8)
+        return np.unpackbits(self.sliced("words")[start // 8 : end // 8 + 1])[start % 8 :][: end - start]
 
     def mark_words(self, tokenizer: Tokenizer) -> None:
         """Writes a bit for each token that begins a word. ICU is slower than tokenizing, so this waits for a need."""
@@ -117,7 +145,7 @@ def write_shard(target: Path, batches: Iterable[list[str]], tokenizer: Tokenizer
                 totals[name] += len(values)
         (folder / "counts.bin").write_bytes(counts.tobytes())
         digest = combined_digest(digest.hexdigest() for digest in digests.values())
-        write_record(folder / "shard.json", {"dtype": dtype, "digest": digest, **totals})
+        write_record(folder / SHARD_RECORD, {"dtype": dtype, "digest": digest, **totals})
 
 
 def combined_digest(parts: Iterable[Any]) -> str:
@@ -130,8 +158,41 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.record = read_record(folder / MANIFEST)
-        self.train = [Shard(folder / name) for name in self.record["train"]]
-        self.held_out = [Shard(folder / name) for name in self.record["held_out"]]
+        self.train, self.held_out = (
+            list(concurrently(Shard, [folder / name for name in self.record[part]], remote=is_remote(folder)))
+            for part in ("train", "held_out")
+        )
+
+    @functools.cached_property
+    def counts(self) -> np.ndarray:
+        """How often each id occurs in the training text."""
+        counts = np.array(0)
+        for start in range(0, len(self.train), _SHARDS_AT_ONCE):
+            counts = counts + sum(for_each(Shard.counts, self.train[start : start + _SHARDS_AT_ONCE]))
+        return counts
+
+
+def are_remote(shards: Sequence[Shard]) -> bool:
+    return any(is_remote(shard.folder) for shard in shards)
+
+
+def for_each(function: Callable[[Shard], Any], shards: Sequence[Shard]) -> list[Any]:
+    return list(concurrently(function, shards, remote=are_remote(shards)))
+
+
+def lacking(shards: Sequence[Shard], name: str) -> list[Shard]:
+    """Fresh copies, light enough to send to a worker, of those that have no such array yet."""
+    present = for_each(lambda shard: (shard.folder / f"{name}.bin").exists(), shards)
+    return [Shard(shard.folder) for shard, is_present in zip(shards, present, strict=True) if not is_present]
+
+
+def indexes(shards: Sequence[Shard], name: str, make: MakeIndex, columns: int) -> list[Sliced]:
+    """Each shard's. Those of a large store are made on all cores of all hosts."""
+    if total(shards, "tokens") > _WORTH_WORKERS:
+        jobs = [(shard, name, make) for shard in lacking(hosts.own_share(shards), name)]
+        list(in_parallel("Indexing", Shard.write_index, jobs))
+        hosts.wait()
+    return for_each(lambda shard: shard.index(name, make, columns), shards)
 
 
 def total(shards: Sequence[Shard], what: str) -> int:
@@ -142,4 +203,6 @@ def copy_shards(shards: Sequence[Shard], target: Path) -> None:
     with atomically(target) as folder:
         folder.mkdir()
         for number, shard in enumerate(shards):
-            shutil.copytree(shard.folder, folder / f"{number:05}", copy_function=shutil.copyfile)
+            (folder / f"{number:05}").mkdir()
+            for path in *shard.folder.glob("*.bin"), shard.folder / SHARD_RECORD:
+                (folder / f"{number:05}" / path.name).write_bytes(path.read_bytes())

@@ -1,8 +1,11 @@
 """Safetensors files to our parameters and back."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 from flax.traverse_util import flatten_dict
@@ -16,14 +19,18 @@ from plm_jax.hub.names import FAMILIES, Family
 from plm_jax.models.architecture import Architecture
 from plm_jax.models.heads import TokenHead
 from plm_jax.models.transformer import Compute, Encoder
-from plm_jax.transfer import WORD_BIAS, WORD_TABLE, Weights, check_shapes, subtrees
+from plm_jax.transfer import LAYERS, WORD_BIAS, WORD_TABLE, Weights, check_shapes, subtrees
 
 _OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_FLOATS: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
 _BUFFERS = ("position_ids", "token_type_ids")
 
 
 def import_weights(folder: Path, config: Published, arch: Architecture, origin: str) -> Weights:
-    """The encoder must be whole. A head is taken if any of it is there, and then must be whole too."""
+    """The encoder must be whole. A head is taken if any of it is there, and then must be whole too.
+
+    The layers stay views of the files, in their saved type, so that a host reads only the parts that it needs.
+    """
     theirs, family = _read(folder, origin), FAMILIES[config["model_type"]]
     if ending := class_ending(config):
         family = family.for_task(ending)
@@ -53,7 +60,7 @@ def import_weights(folder: Path, config: Published, arch: Architecture, origin: 
     if left:
         say(f"Not loaded from {origin}: {', '.join(left)}.")
     return {
-        own: _turned(own, part).astype(np.float32, copy=False)
+        own: _turned(own, part if own.startswith(LAYERS) else np.array(part, np.float32))
         for name, parts in tensors.items()
         for own, part in zip(parts, np.split(theirs[name], len(parts)), strict=True)
     }
@@ -70,7 +77,7 @@ def export_weights(weights: Weights, family: Family, arch: Architecture, task: s
     ending = task or ending
     tensors = family.tensors(arch, held, "" if ending == "Model" else family.root)
     stacked = {name: np.concatenate([_turned(own, weights[own]) for own in parts]) for name, parts in tensors.items()}
-    return {name: np.ascontiguousarray(tensor) for name, tensor in stacked.items()}, family.classes + ending
+    return {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in stacked.items()}, family.classes + ending
 
 
 def _turned(own: str, array: np.ndarray) -> np.ndarray:
@@ -86,13 +93,27 @@ def _read(folder: Path, origin: str) -> Weights:
                 "transformers' save_pretrained converts them."
             )
         try:
-            with safetensors.safe_open(path, "numpy") as file:  # JAX has taught NumPy bfloat16
-                for name in file.keys():  # noqa: SIM118
-                    ending = ".".join(name.split(".")[-2:])
-                    tensors[name.removesuffix(ending) + _OLD_ENDINGS.get(ending, ending)] = file.get_tensor(name)
+            for name, tensor in _mapped_tensors(path):
+                ending = ".".join(name.split(".")[-2:])
+                tensors[name.removesuffix(ending) + _OLD_ENDINGS.get(ending, ending)] = tensor
         except safetensors.SafetensorError as error:
             raise UserError(f"{path} is damaged ({error}). Delete it, and fetch or save it again.") from None
     return tensors
+
+
+def _mapped_tensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    """The library hands out copies only. It does check that the tensors fill the file, without a gap."""
+    with safetensors.safe_open(path, "numpy") as file:
+        content = np.memmap(path, np.uint8, "r").view(np.ndarray)
+        start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+        for name in file.offset_keys():
+            entry = file.get_slice(name)
+            if dtype := _FLOATS.get(entry.get_dtype()):
+                tensor = np.ndarray(entry.get_shape(), dtype, content, start)
+            else:
+                tensor = file.get_tensor(name)
+            start += tensor.nbytes
+            yield name, tensor
 
 
 def _shapes(arch: Architecture, outputs: int) -> dict[str, tuple[int, ...]]:

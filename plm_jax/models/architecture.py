@@ -93,6 +93,23 @@ class Architecture:
         if self.positions == "learned" and seq_len > self.max_positions:
             raise UserError(f"seq_len is {seq_len}, but the model has {self.max_positions} positions. Lower seq_len.")
 
+    @property
+    def layer_weights(self) -> int:
+        """In the matrices of all layers."""
+        return self.layers * self.width * (4 * self.width + (2 + self.gated) * self.mlp_width)
+
+    @property
+    def parameters(self) -> int:
+        """Of the encoder."""
+        rows = (
+            self.vocab_size
+            + self.token_types
+            + (self.position_offset + self.max_positions) * (self.positions == "learned")
+        )
+        norms = (2 * self.layers + 1) * self.width * (1 + self.bias)
+        biases = self.layers * (5 * self.width + (1 + self.gated) * self.mlp_width) * self.bias
+        return rows * self.width + self.layer_weights + norms + biases
+
     def reach(self, layer: int) -> int | None:
         """How far to each side a layer attends; None for the whole document."""
         return None if self.window is None or layer % self.global_every == 0 else self.window // 2

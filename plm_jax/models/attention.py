@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from plm_jax.hashing import fold
 from plm_jax.models.layers import dropout
 
-Kernel = Literal["xla", "cudnn"]
+Kernel = Literal["xla", "cudnn", "splash"]
 Heads = Float[Array, "B L N H"]
 
 
@@ -36,13 +36,19 @@ def attend(
     query: Heads,
     key: Heads,
     value: Heads,
-    visible: Bool[Array, "B L L"],
+    segments: Int[Array, "B L"],
+    reach: int | None,
     kernel: Kernel,
     rate: float = 0,
     seeds: UInt32[Array, "B L"] | None = None,
 ) -> Heads:
+    assert kernel == "xla" or seeds is None or rate == 0, "a fused kernel could not replay our dropout"
+    if kernel == "splash":
+        from plm_jax.models import splash  # Pallas is slow to import
+
+        return splash.attend(query, key, value, segments, reach)
+    visible = visibility(segments, reach)
     if kernel == "cudnn":
-        assert seeds is None or rate == 0, "cuDNN's dropout takes no key, so a resumed run could not replay it"
         return jax.nn.dot_product_attention(query, key, value, mask=visible[:, None], implementation="cudnn")
     query, key, value = (x.transpose(0, 2, 1, 3) for x in (query * query.shape[-1] ** -0.5, key, value))
     scores = jnp.einsum("bnqh,bnkh->bnqk", query, key).astype(jnp.float32)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from plm_jax.hashing import fold
 from plm_jax.models.architecture import Architecture
-from plm_jax.models.attention import Kernel, attend, rotate, visibility
+from plm_jax.models.attention import Kernel, attend, rotate
 from plm_jax.models.layers import INIT, Dense, dropout, gelu
 
 Ids = Int[Array, "B L"]
@@ -28,6 +28,7 @@ class Compute:
 
     dtype: str = "float32"
     attention: Kernel = "xla"
+    remat: bool = False  # the backward pass computes each layer again, and so keeps only its input
 
 
 def norm(arch: Architecture, compute: Compute, name: str) -> nn.LayerNorm:
@@ -80,8 +81,7 @@ class Attention(nn.Module):
         if arch.positions == "rotary":
             theta = arch.local_rope_theta if reach and arch.local_rope_theta else arch.rope_theta
             query, key = rotate(query, positions, theta), rotate(key, positions, theta)
-        visible = visibility(segments, reach)
-        mixed = attend(query, key, value, visible, self.compute.attention, arch.attention_dropout, seeds)
+        mixed = attend(query, key, value, segments, reach, self.compute.attention, arch.attention_dropout, seeds)
         mixed = mixed.reshape(x.shape)
         return Dense(arch.width, arch.bias, name="out")(mixed if picked is None else pick(mixed, picked))
 
@@ -131,8 +131,9 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, x: Vectors, segments: Ids, positions: Ids, seeds: Seeds | None, picked: Picked | None) -> Array:
+        kind = nn.remat(Block) if self.compute.remat else Block
         for layer in range(self.arch.layers):
-            block = Block(self.arch, self.compute, layer, name=f"layer_{layer}")
+            block = kind(self.arch, self.compute, layer, name=f"layer_{layer}")
             x = block(x, segments, positions, seeds, picked if layer == self.arch.layers - 1 else None)
         return norm(self.arch, self.compute, "final_norm")(x) if self.arch.pre_norm else x
 

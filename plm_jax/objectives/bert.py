@@ -35,6 +35,10 @@ class Bert(MaskedTokens):
         self.next_sentence_head = Dense(2, bias=True)
 
     @nn.nowrap
+    def parameters(self) -> int:
+        return super().parameters() + (self.arch.width + 1) * (self.arch.width + 2)
+
+    @nn.nowrap
     def streams(self, corpus: Corpus, seq_len: int, batch_size: int, *, train: bool) -> dict[str, Stream]:
         settings = self.settings_for(train=train)
         pairs = Pairs(corpus, seq_len, train=train, words=settings.whole_word, short_share=settings.short_share)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Self
 
+import flax.linen as nn
 import optax
 import pydantic
 from jaxtyping import Array, Float
@@ -33,6 +34,16 @@ class MaskedTokens(Objective):
     def setup(self) -> None:
         self.backbone = Encoder(self.arch, self.compute)
         self.token_head = TokenHead(self.arch, self.compute)
+
+    @nn.nowrap
+    def parameters(self) -> int:
+        arch = self.arch
+        return arch.parameters + arch.width * (arch.width + 1 + 2 * arch.bias) + arch.vocab_size
+
+    @nn.nowrap
+    def flops(self, row_tokens: int) -> float:
+        head = self.arch.width * (self.arch.width + self.arch.vocab_size)
+        return super().flops(row_tokens) + 6 * self.settings.mask_rate * head
 
     def mask(self, fields: Mapping[str, Array], examples: Examples, *, train: bool) -> Masked:
         settings = self.settings_for(train=train)
