@@ -30,6 +30,12 @@ need_number() {
   [[ ${2-} =~ ^(0|[1-9][0-9]{0,8})$ && $2 -ge ${3-1} ]] || die "$1 needs a whole number, ${3-1} or more"
 }
 
+# A name that both Cloud TPU and Kubernetes accept.
+need_name() {
+  local LC_ALL=C
+  [[ $1 =~ ^[a-z]([a-z0-9-]*[a-z0-9])?$ ]] || die "give a name of small letters, digits and hyphens; see --help"
+}
+
 # Prints a line that any POSIX shell reads back as the same words.
 quote() {
   local word line='' mark="'" escaped="'\\''" LC_ALL=C
@@ -39,6 +45,9 @@ quote() {
   done
   printf '%s\n' "${line# }"
 }
+
+# A short number that stands for a command.
+fingerprint() { quote "$@" | cksum | cut -d ' ' -f 1; }
 
 # Runs a command, or in a dry run prints it.
 act() {
