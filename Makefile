@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := runs/demo
 
-.PHONY: install demo test parity parity-full bench
+.PHONY: install demo test cluster parity parity-full bench
 
 install: .venv/installed
 
@@ -24,6 +24,10 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4
+
+# Jobs of several processes, and the launch scripts. Their checks need shellcheck, slurm-wlm and munge.
+cluster: install
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile cluster
 
 # PyTorch and transformers live in an environment of their own. Where PyTorch's default build is for CUDA,
 # PIP_EXTRA_INDEX_URL can name the index of its CPU build.
@@ -47,4 +51,5 @@ parity-full: .venv-peer/installed
 bench: install .venv-peer/installed
 	$(BIN)/python bench/step.py --peer $(PEER)/python
 	$(if $(TEXT),$(BIN)/python bench/data.py '$(TEXT)',@echo 'Add TEXT=FOLDER to time preparation and input too.')
+	$(if $(TEXT),$(BIN)/python bench/scale.py '$(TEXT)')
 	$(if $(TASKS),$(BIN)/python bench/finetune.py '$(TASKS)' --peer $(PEER)/python,@echo 'Add TASKS=FOLDER to time fine-tuning too.')

@@ -1,6 +1,7 @@
 """Jobs of real processes on loopback, each of which a test can signal or treat differently."""
 
 import os
+import re
 import socket
 import subprocess
 import tempfile
@@ -39,13 +40,14 @@ class Job:
 
     def finish(self):
         try:
-            self.statuses = [host.wait(timeout=240) for host in self.hosts]
+            self.statuses = [host.wait(timeout=150) for host in self.hosts]
         finally:
             for host in self.hosts:
                 host.kill()
         for stream in (stream for pair in self._streams for stream in pair):
             stream.seek(0)
         self.output, self.errors = ([pair[index].read() for pair in self._streams] for index in (0, 1))
+        self.printed = [re.sub(r"\[Gloo\].*\n", "", text) for text in self.output]  # by a program of our own
         return self
 
     def succeed(self):

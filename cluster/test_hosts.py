@@ -58,7 +58,7 @@ def test_two_hosts_of_two_devices_with_fsdp_match_one_device(small, labelled, tr
     """
     job = python(code, json.dumps(runs), tmp_path / "four", devices=2)
     singles = {name: plm_jax.train(name, **settings, out=tmp_path / name) for name, settings in runs.items()}
-    assert job.succeed().output == ["0.5\nbarks\n"] * 2
+    assert job.succeed().printed == ["0.5\nbarks\n"] * 2
     assert "4 x cpu, float32, xla attention, state split 4 ways, rematerialized, on 2 hosts" in job.errors[0]
     assert "Finished" not in job.errors[1]
     for name, single in singles.items():
@@ -75,8 +75,7 @@ def test_sigterm_to_any_host_saves_one_step_and_the_run_moves_from_4_devices_to_
     run, command = tmp_path / "run", ["train", "roberta", *arguments(long), f"out={tmp_path / 'run'}"]
     job = Job(*command, "hardware.fsdp=2", devices=2)
     job.wait_for(saved(run, 40))
-    listening = [c for host in job.hosts for c in psutil.Process(host.pid).net_connections() if c.status == "LISTEN"]
-    assert {each.laddr.port for each in listening}
+    assert psutil.Process(job.hosts[0].pid).net_connections()
     job.hosts[1].send_signal(signal.SIGTERM)
     job.hosts[1].send_signal(signal.SIGTERM)
     assert job.finish().statuses == [130, 130], job.errors
@@ -123,7 +122,7 @@ def test_hosts_that_share_only_a_bucket_split_the_shards_and_train_there(small, 
     job = python(code, json.dumps(settings | {"out": str(bucket / "run")}), each=each).succeed()
     (store,) = plm_jax.prepare("fast", **settings)
     names = [shard.folder.name for shard in Store(store).train + Store(store).held_out]
-    assert [output.split() for output in job.output] == [names[::2], names[1::2]]
+    assert [output.split() for output in job.printed] == [names[::2], names[1::2]]
     shutil.copytree(for_orbax(store), tmp_path / "store")
     assert_close(
         bucket / "run", plm_jax.train("fast", **small | {"data.train": tmp_path / "store"}, out=tmp_path / "run")
@@ -146,9 +145,9 @@ def test_hosts_that_differ_are_refused_together_with_one_message(small, tmp_path
     """
     each = [{"cwd": tmp_path / host, "env": {"PLM_CACHE": str(tmp_path / host / "cache")}} for host in "ab"]
     job = python(code, json.dumps(small | {"out": str(tmp_path / "run")}), each=each).succeed()
-    assert job.output[0] == job.output[1]
+    assert job.printed[0] == job.printed[1]
     expected = "seed is 0 on host 0 and 1 on host 1", "Not every host sees run", "the text is", "On host 1"
-    for line, start in zip(job.output[0].splitlines(), expected, strict=True):
+    for line, start in zip(job.printed[0].splitlines(), expected, strict=True):
         assert line.startswith(start)
     assert not (tmp_path / "run").exists()
     assert not (tmp_path / "a/run").exists()

@@ -5,9 +5,10 @@ import dataclasses
 import itertools
 import json
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -23,7 +24,8 @@ from plm_jax.settings import CheckpointSettings
 from plm_jax.sharding import with_placement
 from plm_jax.transfer import LAYERS, Weights, check_shapes
 
-logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure at length, and then raises it
+_ORBAX_LOG = logging.getLogger("absl")
+_ORBAX_LOG.setLevel(logging.CRITICAL)  # it tells each failure at length, which Orbax then raises
 _COMPLETE = "commit_success.txt"
 
 
@@ -120,12 +122,28 @@ class Saver:
         self._folder = folder
         handler = ocp.PyTreeCheckpointHandler(use_compression=False)  # weights hardly shrink, and trying takes long
         self._manager = ocp.CheckpointManager(for_orbax(folder), options=options, item_handlers={"state": handler})
+        self._failure: BaseException | None = None
+
+    def __enter__(self) -> Self:
+        _ORBAX_LOG.setLevel(logging.ERROR)
+        _ORBAX_LOG.addFilter(self._note_failure)
+        return self
+
+    def _note_failure(self, record: logging.LogRecord) -> bool:
+        """Orbax raises a failure only once all hosts are past a barrier, which the others wait out for many minutes.
+
+        Its `check_for_errors` is no way round: that consumes the failure, and older checkpoints then get pruned.
+        """
+        if record.exc_info and record.threadName == "async_save":
+            self._failure = self._failure or record.exc_info[1]
+        return False
 
     def is_best(self, score: float | None) -> bool:
         return score is not None and (self._best.score is None or score >= self._best.score)
 
     def save(self, step: int, state: Any, score: float | None = None) -> None:
         """Orbax deletes the former best only once this one is complete."""
+        self._wait()
         if self.is_best(score):
             self._best.step, self._best.score = step, score
         arguments = ocp.args.Composite(state=ocp.args.PyTreeSave(state))
@@ -134,11 +152,29 @@ class Saver:
 
     def check(self) -> None:
         with self._reporting():
-            self._manager.check_for_errors()
+            if self._failure:
+                raise self._failure
 
-    def close(self) -> None:
-        with self._reporting():
-            self._manager.close()
+    def _wait(self) -> None:
+        while hosts.count() > 1 and not self._failure and self._manager.is_saving_in_progress():
+            time.sleep(0.002)
+        self.check()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """A save that some host can no longer finish is abandoned."""
+        is_whole = False
+        try:
+            if not (error and hosts.as_lost_host(error)):
+                if hosts.count() > 1:
+                    self._wait()
+                with self._reporting():
+                    self._manager.close()
+                is_whole = True
+        finally:
+            _ORBAX_LOG.removeFilter(self._note_failure)
+            _ORBAX_LOG.setLevel(logging.CRITICAL)
+            if not is_whole:
+                hosts.strand()
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

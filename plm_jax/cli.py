@@ -182,7 +182,9 @@ def _show(result: object) -> None:
 
 
 def main() -> None:
-    sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]  # as JSON requires, in any locale
+    # Results get standard output to themselves, since Gloo and other native libraries print there too.
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace")  # as JSON requires, in any locale
+    os.dup2(2, 1)
     try:
         app()
     except SystemExit as stop:

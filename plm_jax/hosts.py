@@ -62,6 +62,11 @@ def is_stranded() -> bool:
     return _job.is_stranded
 
 
+def strand() -> None:
+    """For a failure after which the hosts cannot meet again."""
+    _job.is_stranded = _job.count > 1
+
+
 @functools.cache
 def join() -> None:
     """Call it before JAX is used. A program that has called `jax.distributed.initialize` keeps its own job."""
@@ -166,7 +171,7 @@ def together() -> Iterator[None]:
         yield
         wait()
     except (Exception, KeyboardInterrupt) as error:
-        if _job.count == 1 or error is _job.shared_failure or _job.is_stranded:
+        if _job.count == 1 or error is _job.shared_failure:
             raise
         raise _spread(error) from error.__cause__
 
@@ -182,9 +187,9 @@ def as_lost_host(error: BaseException) -> LostHostError | None:
 
 def _spread(error: BaseException) -> BaseException:
     """Tells the other hosts at their next exchange. If they are waiting on the devices instead, none comes."""
-    _job.is_stranded = True
-    if lost := as_lost_host(error):
-        return lost
+    was_stranded, _job.is_stranded = _job.is_stranded, True
+    if (lost := as_lost_host(error)) or was_stranded:
+        return lost or error
     kind = next((name for name, kind in _FAILURES.items() if isinstance(error, kind)), "TrainingError")
     try:
         messages = _messages({"failure": [kind, str(error)], "name": socket.gethostname()}, _FAILURE_SECONDS)

@@ -79,7 +79,7 @@ def _run(
     with contextlib.ExitStack() as stack:
         stopping = stack.enter_context(contextlib.ExitStack())  # it lasts until the last save is complete
         log = stack.enter_context(contextlib.closing(MetricsLog(folder.path, folder.last_step(), check_claim)))
-        saver = stack.enter_context(contextlib.closing(Saver(folder.checkpoints, config.checkpoint, record.kept)))
+        saver = stack.enter_context(Saver(folder.checkpoints, config.checkpoint, record.kept))
         loop = Loop(config, experiment.steps, trainer, saver, log, peak_flops)
         if config.init and not start and isinstance(corpus, Corpus):  # at the length of the figures that follow
             log.write(0, as_held_out(loop.held_out_figures(0, phases[-1], state)))

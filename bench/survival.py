@@ -1,0 +1,75 @@
+"""Kills a run of two processes at random moments, every other one during a save, and compares it with an unbroken one.
+
+python bench/survival.py TEXT [--kills 20]
+"""
+
+import argparse
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+LAUNCH = Path(__file__).parents[1] / "launch/local.sh"
+PLM = Path(sys.executable).with_name("plm")
+SETTINGS = "model.size=tiny", "tokenizer.vocab_size=2000", "batch_size=8", "seq_len=64", "model.dropout=0.1"
+EVERY = 10
+
+
+def launch(text, run, steps):
+    own = f"data.train={text}", f"out={run}", f"steps={steps}", f"checkpoint.every={EVERY}", "data.held_out_mb=0.02"
+    command = [LAUNCH, PLM, "train", "fast", *SETTINGS, *own, "hardware.fsdp=2", "log.every=1"]
+    return subprocess.Popen(command, stderr=subprocess.DEVNULL)
+
+
+def kill_one(job, run, rng, during_save):
+    """Returns whether a save was under way."""
+
+    def saving():
+        return {path for path in run.glob("checkpoints/*") if not path.name.isdigit()}
+
+    def log_time():
+        return (run / "metrics.jsonl").stat().st_mtime_ns if (run / "metrics.jsonl").exists() else 0
+
+    earlier, skipped_start = log_time(), during_save or rng.random() < 0.7
+    while skipped_start and log_time() == earlier:
+        time.sleep(0.01)
+    time.sleep(rng.uniform(0.5, 3))
+    while during_save and not saving():
+        assert job.poll() is None, "the run ended before its last kill"
+        time.sleep(0.002)
+    time.sleep(during_save * rng.uniform(0, 0.1))
+    rng.choice([each for each in psutil.Process(job.pid).children() if "PLM_HOST" in each.environ()]).kill()
+    job.wait()
+    return bool(saving())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text")
+    parser.add_argument("--kills", type=int, default=20)
+    options, rng = parser.parse_args(), random.Random(0)
+    steps = 30 * options.kills
+    with tempfile.TemporaryDirectory() as folder:
+        unbroken, run = Path(folder, "unbroken"), Path(folder, "run")
+        assert launch(options.text, unbroken, steps).wait() == 0
+        for number in range(options.kills):
+            unfinished = kill_one(launch(options.text, run, steps), run, rng, during_save=number % 2)
+            saved = max((int(path.name) for path in run.glob("checkpoints/*") if path.name.isdigit()), default=0)
+            print(
+                f"kill {number + 1}: step {saved} is saved" + ", and a later save is unfinished" * unfinished,
+                flush=True,
+            )
+        assert launch(options.text, run, steps).wait() == 0
+
+        from plm_jax.saved import open_saved
+
+        found, expected = open_saved(run).weights(), open_saved(unbroken).weights()
+        print("largest difference of a weight:", max(abs(found[name] - expected[name]).max() for name in expected))
+
+
+if __name__ == "__main__":
+    main()
