@@ -117,22 +117,24 @@ def predict(
 def embed(
     model: ModelName,
     file: InputName,
-    out: Annotated[str, typer.Option(metavar="FILE", help="The .npy file to write.")],
+    out: Annotated[str, typer.Option(metavar="FILE", help="The .npy file to write, or .npz for words.")],
     overrides: Overrides = None,
-    pooling: Annotated[str | None, typer.Option(help="mean or cls. By default the model's own, or else mean.")] = None,
+    pooling: Annotated[
+        str | None, typer.Option(help="mean, cls or words. By default as the model says, or mean.")
+    ] = None,
     normalize: Annotated[bool | None, typer.Option(help="Scale to length 1. By default as the model says.")] = None,
 ) -> None:
     """Write a vector for each record, in order."""
     with _job() as is_lead:
         from plm_jax import files, output
 
-        target = output.new_target(out, (".npy",)) if is_lead else None
+        target = output.new_target(out, (".npz",) if pooling == "words" else (".npy",)) if is_lead else None
         vectors = plm_jax.load(model, **_parsed(overrides)).embed_each(file, pooling=pooling, normalize=normalize)
         if target is None:
             collections.deque(vectors, 0)
         else:
             with files.atomically(target) as path:
-                output.write_npy(vectors, path)
+                (output.write_npz if pooling == "words" else output.write_npy)(vectors, path)
 
 
 @app.command()
@@ -147,6 +149,23 @@ def fill_mask(
     for candidates in masks:
         rounded = [candidate | {"score": float(f"{candidate['score']:.4g}")} for candidate in candidates]
         _show(json.dumps(rounded, ensure_ascii=False))
+
+
+@app.command()
+def generate(
+    model: ModelName,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
+    overrides: Overrides = None,
+    tokens: Annotated[int, typer.Option(help="The most to add.")] = 50,
+    temperature: Annotated[float | None, typer.Option(help="Sample, with logits divided by this.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample among this many tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample among the fewest tokens of this probability.")] = None,
+    seed: Annotated[int, typer.Option(help="Decides the samples.")] = 0,
+) -> None:
+    """Print the prompt and its continuation. Without a way to sample, it takes the likeliest tokens."""
+    decoding = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    with _job():
+        _show(plm_jax.load(model, **_parsed(overrides, *decoding)).generate(prompt, **decoding))
 
 
 @app.command()

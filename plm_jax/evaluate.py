@@ -36,7 +36,7 @@ class Evaluator:
             for prefix, shards in (("", corpus.held_out), ("general/", corpus.general_held_out))
             if shards
         }
-        self._split, self._mesh = dataclasses.replace(split, share=Fraction(1)), mesh
+        self._split, self._mesh, self._derived = dataclasses.replace(split, share=Fraction(1)), mesh, objective.derived
 
         def terms(params: Any, batch: Batch, peers: Peers) -> Any:
             variables = {"params": peers.whole(params)}
@@ -45,10 +45,9 @@ class Evaluator:
         self._terms = jit(functools.partial(on_each_device, terms, mesh))
 
     def __call__(self, params: Any) -> dict[str, float]:
+        means = {prefix: summarize(self._sums(params, batches)) for prefix, batches in self._texts.items()}
         return {
-            prefix + name: value
-            for prefix, batches in self._texts.items()
-            for name, value in summarize(self._sums(params, batches)).items()
+            prefix + name: value for prefix, own in means.items() for name, value in (own | self._derived(own)).items()
         }
 
     def _sums(self, params: Any, batches: Batches) -> Terms:

@@ -88,7 +88,9 @@ def set_up(request: Request, folder: RunFolder | None = None, task: ArrayTask | 
 
     def architecture(tokenizer: Tokenizer) -> Architecture:
         size = tokenizer.vocabulary.size
-        return origin.architecture(config) if origin else Architecture.of(config.model, size, config.seq_len)
+        arch = origin.architecture(config, size) if origin else Architecture.of(config.model, size, config.seq_len)
+        kind.check(arch, tokenizer.vocabulary)
+        return arch
 
     if issubclass(kind, Task):
         if tokenizer is None:
@@ -113,7 +115,7 @@ def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, a
     settings = fitted_settings(kind, settings, dataset, config, origin.model.config.objective if origin else {})
     task = kind(settings, arch, tokenizer.vocabulary, Compute())
     train, held_out = (
-        task.encode(own, tokenizer, config.seq_len) if own else [] for own in (dataset.train, dataset.held_out)
+        task.pieces(own, tokenizer, config.seq_len) if own else [] for own in (dataset.train, dataset.held_out)
     )
     for title, encoded in ("Training", train), ("Held out", held_out):
         if encoded:
@@ -122,7 +124,7 @@ def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, a
         raise UserError(f"{dataset.train[0].where}: no answer is in its context, here or further on. Check data.label.")
     task = task.narrowed(train + held_out) if config.init else task
     streams = task.streams(train, config.seq_len, config.batch_size, train=True)
-    config = with_defaults(config, request.origins, arch.width, streams["examples"].mix.epoch)
+    config = with_defaults(config, request.origins, arch, streams["examples"].mix.epoch)
     config = config.model_copy(update={"objective": config.objective | settings.model_dump(mode="json")})
     return Experiment(config, origin, dataset, arch, task, [streams])
 
@@ -140,7 +142,8 @@ def lay_out(experiment: Experiment, mesh: Mesh | None = None) -> tuple[Trainer, 
         evaluate = _evaluator(objective, experiment.corpus, each.config, split, mesh)
         phases.append(Phase(each.config, each.steps, each.batches, split, evaluate, objective.flops(each.row_tokens)))
     example = put_batch(phases[0].batches.shuffled(1, phases[0].split), mesh)
-    return Trainer(objective, optimizer(config.optimizer, footprint.compute.dtype, arch.layers), mesh, example), phases
+    rule = optimizer(config.optimizer, footprint.compute.dtype, arch.layers)
+    return Trainer(objective, rule, mesh, example, config.optimizer.frozen), phases
 
 
 def _evaluator(

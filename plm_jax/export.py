@@ -1,5 +1,6 @@
-"""A model as a folder that transformers' Auto classes load."""
+"""A model as a folder that transformers' Auto classes load; or ELMo in its authors' format."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -7,10 +8,12 @@ from typing import Any
 
 import safetensors.numpy
 
+from plm_jax.console import say
 from plm_jax.errors import UserError
 from plm_jax.files import atomically
-from plm_jax.hub.configs import write_config
+from plm_jax.hub.configs import model_type, write_config
 from plm_jax.hub.download import WEIGHTS
+from plm_jax.hub.elmo import export_elmo
 from plm_jax.hub.heads import write_task
 from plm_jax.hub.names import FAMILIES
 from plm_jax.hub.tokenizers import tokenizer_files
@@ -18,9 +21,11 @@ from plm_jax.hub.weights import export_weights
 from plm_jax.objective import Objective
 from plm_jax.saved import Saved
 from plm_jax.tasks.task import Task
+from plm_jax.transfer import Weights
 
 _PIPELINES = {
     "MaskedLM": "fill-mask",
+    "CausalLM": "text-generation",
     "SequenceClassification": "text-classification",
     "TokenClassification": "token-classification",
     "QuestionAnswering": "question-answering",
@@ -30,8 +35,27 @@ _PIPELINES = {
 def export(model: Saved, objective: Objective, seq_len: int, target: Path) -> None:
     if target.is_file() or any(target.glob("*")):
         raise UserError(f"{target} exists and is not empty. Name a new folder.")
-    config = write_config(model.arch, model.tokenizer.vocabulary, model.published)
-    weights, ending, tokenizing = model.weights(), "", {}
+    is_task = isinstance(objective, Task)
+    if is_task and model.arch.network != "an encoder":
+        raise UserError(
+            f"transformers has no class for a task on {model.arch.network} as it is fine-tuned here. Use plm predict."
+        )
+    networks = objective.networks(model.weights())
+    if not model.arch.bilm and not model_type(model.arch, model.published):
+        raise UserError("transformers has no class for this network. docs/models.md lists those that export.")
+    with atomically(target.resolve()) as folder:
+        for name, (arch, weights) in networks.items():
+            if arch.bilm:
+                folder.mkdir()
+                export_elmo(weights, arch, folder)
+            elif model_type(arch, model.published):
+                _write(dataclasses.replace(model, arch=arch), objective, weights, seq_len, folder / name)
+            else:
+                say(f"transformers has no class for the {name}, so the export leaves that out.")
+
+
+def _write(model: Saved, objective: Objective, weights: Weights, seq_len: int, folder: Path) -> None:
+    config, ending, tokenizing = write_config(model.arch, model.tokenizer.vocabulary, model.published), "", {}
     if isinstance(objective, Task):
         (weights, section), ending = objective.exported(weights), objective.exported_as
         config |= write_task(section, objective.outputs, seq_len)
@@ -43,18 +67,17 @@ def export(model: Saved, objective: Objective, seq_len: int, target: Path) -> No
         "config.json": json.dumps(config | {"architectures": [kind]}, indent=1).encode(),
         "README.md": _card(model, kind, sum(tensor.size for tensor in tensors.values())).encode(),
     }
-    with atomically(target.resolve()) as folder:
-        folder.mkdir()
-        safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
-        for name, content in files.items():
-            (folder / name).write_bytes(content)
-        shutil.copymode(folder / "config.json", folder / WEIGHTS)  # safetensors lets only the owner read
+    folder.mkdir()
+    safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    shutil.copymode(folder / "config.json", folder / WEIGHTS)  # safetensors lets only the owner read
 
 
 def _card(model: Saved, kind: str, parameters: int) -> str:
     """It names no path and quotes no text, since the folder is meant to be shared."""
     arch, stages = model.arch, _stages(model.lineage)
-    ending = kind.partition("For")[2].replace("PreTraining", "MaskedLM")
+    ending = "CausalLM" if arch.causal else kind.replace("BertForPreTraining", "BertForMaskedLM").partition("For")[2]
     header = ["library_name: transformers", *([f"pipeline_tag: {_PIPELINES[ending]}"] if ending in _PIPELINES else [])]
     header += [f"base_model: {stage['model']}" for stage in stages if "revision" in stage]
     auto = f"AutoModelFor{ending}" if ending else "AutoModel"

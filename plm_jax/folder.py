@@ -59,7 +59,7 @@ class RunFolder:
 
     def record(self) -> Record:
         values = read_record(self.path / _RECORD)
-        config, arch = parse(Config, values.pop("config")), Architecture(**values.pop("arch"))
+        config, arch = parse(Config, values.pop("config")), Architecture.from_record(values.pop("arch"))
         return Record(config, arch, **values)
 
     def tokenizer(self) -> Tokenizer:

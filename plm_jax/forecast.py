@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict
 from plm_jax.config import Request
 from plm_jax.data.batches import Split
 from plm_jax.data.tokenizer import Vocabulary
+from plm_jax.data.word_tokenizer import BYTES
 from plm_jax.errors import UserError
 from plm_jax.experiment import set_up
 from plm_jax.kernels import choose_compute
@@ -118,8 +119,8 @@ def _from_settings(request: Request) -> _Sizes:
     kind, settings = resolve(config.objective)
     if issubclass(kind, Task) or not config.steps:
         raise UserError("The length of this run follows from its data. Give data.train.")
-    size = tokenizer.vocabulary.size if tokenizer else config.tokenizer.vocab_size
-    arch = origin.architecture(config) if origin else Architecture.of(config.model, size, config.seq_len)
+    size = tokenizer.vocabulary.size if tokenizer else config.tokenizer.vocab_size + BYTES * config.tokenizer.words
+    arch = origin.architecture(config, size) if origin else Architecture.of(config.model, size, config.seq_len)
     objective = kind(settings, arch, Vocabulary(size, 0, 0, 0, 0, None, ()), Compute())
     phases = zip(config.all_phases(), config.phase_steps(config.steps), strict=True)
     shapes = [(len(steps), own.batch_size, own.seq_len) for (_, own), steps in phases if steps]

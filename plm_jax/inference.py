@@ -48,7 +48,7 @@ class Inference:
         self._forward = hardware.jit(functools.partial(on_each_device, forward, mesh))
 
     def encode(self, records: Sequence[Record]) -> list[list[Piece]]:
-        return self.task.encode(records, self._tokenizer, self._config.seq_len)
+        return self.task.pieces(records, self._tokenizer, self._config.seq_len)
 
     def predict(self, params: Any, records: Iterable[Record], total: int = 0) -> Iterator[tuple[Record, Prediction]]:
         records, done, truncated = iter(records), 0, 0

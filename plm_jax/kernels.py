@@ -22,7 +22,7 @@ def choose_compute(config: Config, arch: Architecture, machine: Machine, *, trai
     settings = config.hardware
     dtype = settings.precision if settings.precision != "auto" else "bfloat16" if machine.has_bfloat16 else "float32"
     kernel = machine.kernel if settings.attention == "auto" else settings.attention
-    if kernel == "xla":
+    if kernel == "xla" or arch.bilm:
         return Compute(dtype, "xla")
     if kernel != machine.kernel:
         obstacle = f"it needs {_NEEDS[kernel]}"
@@ -62,8 +62,8 @@ def kernel_errors(compute: Compute, arch: Architecture, seq_len: int) -> dict[st
     def results(kernel: Kernel | None, reach: int | None, drawn: jax.Array) -> jax.Array:
         def attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
             if kernel:
-                return attend(query, key, value, jnp.asarray(segments), reach, kernel)
-            mask = visibility(jnp.asarray(segments), reach)[:, None]
+                return attend(query, key, value, jnp.asarray(segments), reach, kernel, causal=arch.causal)
+            mask = visibility(jnp.asarray(segments), reach, arch.causal)[:, None]
             return jax.nn.dot_product_attention(query, key, value, mask=mask, implementation="xla")
 
         output, backward = jax.vjp(attention, *drawn[:3])

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from plm_jax.data.word_tokenizer import WORD_LENGTH
 from plm_jax.errors import UserError
 from plm_jax.machine import Machine
 from plm_jax.models.architecture import Architecture
@@ -15,6 +16,7 @@ _USABLE = 0.7  # of a device's memory, since these estimates are rough
 _STATE_SHARE = 0.2  # of it; a larger state is split
 _CPU_TOKENS = 4096  # in a micro-batch; more gains no speed on a CPU
 _CPU_BYTES = 3e9
+_CHUNKED_LOGITS = 16_384  # for each token, where the loss is sampled or takes a few tokens at a time
 _FEWEST_TOKENS = 2048  # in a micro-batch; with fewer, an accelerator loses more time than rematerializing takes
 _SPLIT_BYTES, _WHOLE_BYTES = 16, 6  # for each parameter: weights, moments and sums; one gradient and the compute copy
 
@@ -47,7 +49,10 @@ class Footprint:
         scores = 3 * arch.heads * tokens if compute.attention == "xla" else 0
         layer = 20 * arch.width + 5 * arch.mlp_width + scores
         layers = arch.layers * arch.width + 2 * layer if compute.remat else arch.layers * layer
-        return tokens * (layers + 2 * arch.vocab_size) * np.dtype(compute.dtype).itemsize
+        if arch.bilm:
+            layers = 4 * WORD_LENGTH * arch.bilm.features + arch.layers * 30 * arch.mlp_width
+        logits = arch.vocab_size if arch.network == "an encoder" else min(arch.vocab_size, _CHUNKED_LOGITS)
+        return tokens * (layers + 2 * logits) * np.dtype(compute.dtype).itemsize
 
     def _rows_in_memory(self, tokens: int) -> int:
         return int((_USABLE * self.machine.memory - self.state) / self.row(tokens))

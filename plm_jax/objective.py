@@ -14,9 +14,9 @@ from jaxtyping import Array, Float
 from plm_jax.data.batches import Stream
 from plm_jax.data.tokenizer import Vocabulary
 from plm_jax.errors import UserError
-from plm_jax.models.architecture import Architecture
+from plm_jax.models.architecture import Architecture, Network
 from plm_jax.models.transformer import Compute
-from plm_jax.settings import Settings, parse
+from plm_jax.settings import Config, Settings, parse
 from plm_jax.transfer import Weights
 
 Batch = Mapping[str, Mapping[str, Array]]  # stream, then field; the leading axis of each array is its rows
@@ -53,11 +53,34 @@ class Objective(nn.Module):
     compute: Compute
 
     Settings: ClassVar[type[Settings]] = Settings
+    network: ClassVar[Network | None] = None  # that it needs; None takes any
+    held_out_keeps: ClassVar[tuple[str, ...]] = ()  # settings that say what is measured, and are not of the recipe
+    companion_key: ClassVar[str | None] = None  # a setting that may name a second model to start from
+
+    @classmethod
+    def from_scratch(cls, config: Config) -> dict[str, Any]:
+        """Changes to `model` and `tokenizer` that give a new model its network, so that any preset can run it."""
+        return {}
+
+    @classmethod
+    def inherited(cls, earlier: Mapping[str, Any], companion: Architecture | None) -> dict[str, Any]:
+        """Settings that come with the weights. `earlier` are those of a starting model of the same objective."""
+        return {}
+
+    @classmethod
+    def check(cls, arch: Architecture, vocabulary: Vocabulary | None) -> None:
+        if cls.network and cls.network != arch.network:
+            raise UserError(f"This objective needs {cls.network}, and the model is {arch.network}. Change one of them.")
+        if vocabulary and vocabulary.spelled != bool(arch.bilm):
+            raise UserError(
+                "ELMo, and no other model, reads whole words. It needs a tokenizer, or a store, made with "
+                "tokenizer.words=true. Start from the text."
+            )
 
     @nn.nowrap
     def settings_for(self, *, train: bool) -> Any:
         """Held-out text gets the defaults whatever the recipe, so that the losses of two runs can be compared."""
-        return self.settings if train else self.Settings()
+        return self.settings if train else self.Settings(**self.settings.model_dump(include={*self.held_out_keeps}))
 
     @nn.nowrap
     def streams(self, corpus: Any, seq_len: int, batch_size: int, *, train: bool) -> dict[str, Stream]:
@@ -70,14 +93,29 @@ class Objective(nn.Module):
         return weights
 
     @nn.nowrap
+    def adopt(self, companion: Weights) -> Weights:
+        """What it takes from the second model."""
+        return {}
+
+    @nn.nowrap
+    def networks(self, weights: Weights) -> dict[str, tuple[Architecture, Weights]]:
+        """What an export holds, by subfolder."""
+        return {"": (self.arch, weights)}
+
+    @nn.nowrap
     def parameters(self) -> int:
         """For a plan that has no data to build the network from."""
         return self.arch.parameters
 
     @nn.nowrap
     def flops(self, row_tokens: int) -> float:
-        """For each token, forward and backward, counted in the usual way: products of matrices, and nothing twice."""
-        return 6 * self.arch.layer_weights + 12 * self.arch.layers * row_tokens * self.arch.width
+        """For each token, forward and backward."""
+        return self.arch.flops(row_tokens)
+
+    @nn.nowrap
+    def derived(self, figures: dict[str, float]) -> dict[str, float]:
+        """Held-out figures that follow from the terms' means."""
+        return {}
 
     @nn.nowrap
     def rank(self, figures: Mapping[str, float]) -> float | None:

@@ -12,19 +12,26 @@ from jaxtyping import Array, Float
 from plm_jax.settings import OptimizerSettings
 
 _MUON_MOMENTUM = 0.9
+_ADAGRAD_START = 1 / 20**2  # ELMo's authors start at 1, with a loss that is 20 times ours
+_NETWORKS = "backbone", "generator"
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Jordan et al. 2024, five iterations
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
-    """The rate of update `step`, counted from 1: a linear rise, a plateau, and a linear fall to 0 after the last."""
+    """The rate of update `step`, counted from 1: a linear rise, a plateau, and a fall to 0 after the last."""
     warmup = max(1, round(settings.warmup * steps))
     plateau_end = max(warmup, steps - round(settings.decay * steps))
-    return settings.lr * min(step / warmup, 1, (steps + 1 - step) / (steps + 1 - plateau_end))
+    left = min(1, (steps + 1 - step) / (steps + 1 - plateau_end))
+    return settings.lr * min(
+        step / warmup, left if settings.decay_shape == "linear" else math.sin(math.pi / 2 * left) ** 2
+    )
 
 
 def optimizer(settings: OptimizerSettings, dtype: str, layers: int) -> optax.GradientTransformation:
     """Gives the direction to descend in. The step multiplies it by the rate, so a new rate compiles nothing."""
     direction = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
+    if settings.name == "adagrad":
+        direction = optax.scale_by_rss(_ADAGRAD_START, eps=0)
     if settings.name == "muon":
         muon = optax.chain(
             optax.trace(_MUON_MOMENTUM, nesterov=True),
@@ -32,7 +39,7 @@ def optimizer(settings: OptimizerSettings, dtype: str, layers: int) -> optax.Gra
             optax.scale(settings.muon_scale),
         )
         direction = optax.partition({"muon": muon, "adam": direction}, _rule_labels)
-    return optax.chain(
+    rule = optax.chain(
         _clip(settings.clip) if settings.clip else optax.identity(),
         direction,
         optax.add_decayed_weights(settings.weight_decay, mask=_decayed),
@@ -40,6 +47,13 @@ def optimizer(settings: OptimizerSettings, dtype: str, layers: int) -> optax.Gra
         *([optax.masked(optax.scale_by_trust_ratio(), _decayed)] if settings.name == "lamb" else []),
         *([_layer_decay(settings.layer_decay, layers)] if settings.layer_decay < 1 else []),
     )
+    if settings.frozen:
+        return optax.partition({"frozen": optax.set_to_zero(), "head": rule}, _frozen_labels)
+    return rule
+
+
+def _frozen_labels(params: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, _: "frozen" if path[0].key == "backbone" else "head", params)
 
 
 def _clip(most: float) -> optax.GradientTransformation:
@@ -80,5 +94,5 @@ def _decayed(params: Any) -> Any:
 def _rule_labels(params: Any) -> Any:
     """Muon suits matrices between hidden spaces; tables, output layers, norms and biases stay with Adam."""
     return jax.tree.map_with_path(
-        lambda path, _: "muon" if path[0].key == "backbone" and path[-1].key == "kernel" else "adam", params
+        lambda path, _: "muon" if path[0].key in _NETWORKS and path[-1].key == "kernel" else "adam", params
     )

@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 from jax.sharding import Mesh
 
 from plm_jax.bucket import locate
 from plm_jax.checkpoint import saved_steps
-from plm_jax.config import Request, flatten
+from plm_jax.config import Request, flatten, nest
 from plm_jax.console import say
-from plm_jax.data.tokenizer import Tokenizer, Tokens, load_tokenizer
+from plm_jax.data.tokenizer import MARKERS, Tokenizer, Tokens, load_tokenizer
 from plm_jax.data.vocabulary import add_words
 from plm_jax.errors import UserError
 from plm_jax.files import fetched
@@ -17,7 +18,7 @@ from plm_jax.folder import Record, RunFolder
 from plm_jax.models.architecture import Architecture
 from plm_jax.objective import resolve
 from plm_jax.saved import Saved, open_saved
-from plm_jax.settings import Config, TokenizerSettings
+from plm_jax.settings import Config, TokenizerSettings, parse
 from plm_jax.tasks.task import Task
 from plm_jax.transfer import Weights, with_new_words
 
@@ -32,9 +33,10 @@ class Origin:
     is_own: bool
     tokenizer: Tokenizer  # the model's, with any words added
     new_words: list[Tokens]  # the old pieces of each
+    companion: Saved | None = None
 
-    def architecture(self, config: Config) -> Architecture:
-        size = max(self.model.arch.vocab_size, self.tokenizer.vocabulary.size)
+    def architecture(self, config: Config, vocabulary_size: int) -> Architecture:
+        size = max(self.model.arch.vocab_size, vocabulary_size)
         return dataclasses.replace(self.model.arch, vocab_size=size).with_dropout(config.model)
 
     def stage(self, config: Config) -> int:
@@ -48,24 +50,41 @@ class Origin:
 def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin | None, Tokenizer | None]:
     """Fills in what the objective and earlier weights decide, and refuses all that can be refused without the text."""
     config = _with_objective_defaults(request.config, request)
-    is_task = issubclass(resolve(config.objective)[0], Task)
+    is_task = issubclass(kind := resolve(config.objective)[0], Task)
+    if not (config.init or config.branch):
+        config = _for_new_model(config, request, kind.from_scratch(config))
     if folder and not (is_task or config.steps or config.epochs):
         raise UserError("Say how long to train, with steps= or epochs=.")
     if is_task and config.branch:
         raise UserError("A task starts from weights alone. Give init= in place of branch=.")
     own = folder.path if folder and folder.last_step() else None
     if (name := own or config.init or config.branch) is None:
-        Architecture.of(config.model, config.tokenizer.vocab_size, config.seq_len).check_length(config.seq_len)
-        return config, None, _given_tokenizer(config.tokenizer, request.typed)
+        (arch := Architecture.of(config.model, config.tokenizer.vocab_size, config.seq_len)).check_length(
+            config.seq_len
+        )
+        tokenizer = _given_tokenizer(config.tokenizer, request.typed)
+        kind.check(arch, tokenizer.vocabulary if tokenizer else None)
+        if config.objective.get(kind.companion_key or ""):
+            raise UserError(f"objective.{kind.companion_key} goes with a trained model, so it needs init=.")
+        return config, None, tokenizer
 
     model = open_saved(name, last=bool(own or config.branch))
     if config.branch and not model.run:
         raise UserError(f"{name} has no optimizer state to branch from. Use init= for a published model.")
     path = locate(config.tokenizer.path) if config.tokenizer.path else None
-    if path and (path.exists() or not own) and load_tokenizer(path).digest != model.tokenizer.digest:
+    # ELMo's authors publish no softmax, and so no vocabulary. Further pre-training makes its own.
+    lacks_words = bool(model.arch.bilm) and not model.run and not is_task
+    if (
+        path
+        and not lacks_words
+        and (path.exists() or not own)
+        and load_tokenizer(path).digest != model.tokenizer.digest
+    ):
         raise UserError(f"{model.name} was trained with another tokenizer than {path}. Leave out tokenizer.path.")
     if config.init or config.branch:
-        config = _inherit(config, request, model)
+        config = _inherit(config, request, model, lacks_words)
+    kind.check(model.arch, model.tokenizer.vocabulary)
+    config, companion = _with_inherited_settings(config, request, model, is_own=bool(own))
     if own and not is_task:  # a task's settings are complete only once its files are read
         _refuse_other_settings(model, config)
     elif config.branch and model.record and not own:
@@ -76,10 +95,41 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
     if not model.run and not is_task:
         model.weights()  # a fault in them should not wait until the text is tokenized
 
-    origin = Origin(model, own is not None, model.tokenizer, [])
+    new_words: list[Tokens]
+    tokenizer, new_words = model.tokenizer, []
     if config.tokenizer.add_words and not own and not config.branch:
-        origin = Origin(model, False, *add_words(model.tokenizer, fetched(locate(config.tokenizer.add_words))))
-    return config, origin, origin.tokenizer
+        tokenizer, new_words = add_words(tokenizer, fetched(locate(config.tokenizer.add_words)))
+    if is_task and model.arch.causal and tokenizer.vocabulary.delimiter is None and not own:
+        tokenizer, new_words = tokenizer.with_markers(), new_words + [np.zeros(0, int)] * len(MARKERS)
+    origin = Origin(model, own is not None, tokenizer, new_words, companion)
+    return config, origin, _given_tokenizer(config.tokenizer, request.typed) if lacks_words else tokenizer
+
+
+def _for_new_model(config: Config, request: Request, changes: dict[str, Any]) -> Config:
+    """A style that the user typed may be refined, but not replaced."""
+    if changes.get("model.style") == "elmo" and "model.style" in request.typed and config.model.style != "elmo":
+        raise UserError(f"This objective has its own network. Leave out model.style={config.model.style}.")
+    sections = {
+        name: parse(type(old := getattr(config, name)), old.model_dump() | own, f"{name}.")
+        for name, own in nest(changes).items()
+    }
+    return config.model_copy(update=sections)
+
+
+def _with_inherited_settings(
+    config: Config, request: Request, model: Saved, *, is_own: bool
+) -> tuple[Config, Saved | None]:
+    kind, earlier = resolve(config.objective)[0], model.config.objective
+    name = None if is_own or config.branch else config.objective.get(kind.companion_key or "")
+    if companion := open_saved(name) if name else None:
+        if companion.tokenizer.surfaces != model.tokenizer.surfaces:
+            raise UserError(f"{name} and {model.name} have different tokenizers. Name two models of one pair.")
+        companion.weights()
+    found = kind.inherited(
+        earlier if earlier["name"] == config.objective["name"] else {}, companion.arch if companion else None
+    )
+    found = {key: value for key, value in found.items() if f"objective.{key}" not in request.typed}
+    return config.model_copy(update={"objective": config.objective | found}), companion
 
 
 def place_in_history(origin: Origin | None, record: Record, request: Request) -> tuple[int, Record]:
@@ -133,7 +183,7 @@ def _given_tokenizer(settings: TokenizerSettings, typed: frozenset[str]) -> Toke
     return tokenizer
 
 
-def _inherit(config: Config, request: Request, model: Saved) -> Config:
+def _inherit(config: Config, request: Request, model: Saved, lacks_words: bool) -> Config:
     """Weights bring their architecture and tokenizer. A preset yields to them; a typed value that differs is wrong."""
     theirs = model.config
     own_rates = any(f"model.{key}" in request.origins for key in _DROPOUT)
@@ -141,6 +191,7 @@ def _inherit(config: Config, request: Request, model: Saved) -> Config:
     rates |= {} if "model.dropout" in request.origins else {"dropout": theirs.model.dropout}
     words = {"path": None} | ({} if config.branch else {"add_words": config.tokenizer.add_words})
     sections = {"model": theirs.model.model_copy(update=rates), "tokenizer": theirs.tokenizer.model_copy(update=words)}
+    sections |= {"tokenizer": config.tokenizer.model_copy(update={"words": True})} if lacks_words else {}
     inherited = config.model_copy(update=sections)
     if "seq_len" not in request.typed and model.arch.positions == "learned":
         inherited = inherited.model_copy(update={"seq_len": min(config.seq_len, model.arch.max_positions)})

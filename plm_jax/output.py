@@ -1,9 +1,10 @@
-"""Predictions as JSON Lines or CSV, and vectors as .npy. All three are written as they come."""
+"""Predictions as JSON Lines or CSV, and vectors as .npy or .npz. All are written as they come."""
 
 import csv
 import itertools
 import json
 import re
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -67,3 +68,11 @@ def write_npy(vectors: Iterable[np.ndarray], path: Path) -> None:
         rows = sum(bool(file.write(vector.tobytes())) for vector in itertools.chain([first], vectors))
         file.seek(0)
         np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, len(first))})
+
+
+def write_npz(arrays: Iterable[np.ndarray], path: Path) -> None:
+    """Each is named by its number, from 0."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for number, array in enumerate(arrays):
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as file:
+                np.save(file, array)

@@ -24,6 +24,7 @@ from plm_jax.errors import UserError
 from plm_jax.evaluate import Evaluator
 from plm_jax.export import export
 from plm_jax.fill import fill_masks
+from plm_jax.generate import Decoding, generate
 from plm_jax.hub.heads import read_pooling
 from plm_jax.inference import Inference, TaskEvaluator
 from plm_jax.kernels import choose_compute
@@ -34,7 +35,7 @@ from plm_jax.objective import Objective, resolve
 from plm_jax.saved import open_saved
 from plm_jax.settings import Config, Data, Reading, Source, parse
 from plm_jax.sharding import make_mesh, put_weight
-from plm_jax.tasks.embed import Embed, EmbedSettings
+from plm_jax.tasks.embed import Embed, EmbedSettings, EmbedWords
 from plm_jax.tasks.labels import are_same
 from plm_jax.tasks.setup import read_labelled, records_of
 from plm_jax.tasks.task import Prediction, Task, describe
@@ -75,6 +76,7 @@ class Model:
     def objective(self, compute: Compute | None = None) -> Objective:
         """The Flax module that `params` belong to."""
         kind, settings = resolve(self.config.objective)
+        kind.check(self._saved.arch, self.tokenizer.vocabulary)
         return kind(settings, self._saved.arch, self.tokenizer.vocabulary, compute or Compute())
 
     def export(self, folder: FileName) -> None:
@@ -88,6 +90,17 @@ class Model:
             raise UserError(f"{self._saved.name} was not trained to fill masks.")
         with self._needing_heads():
             return fill_masks(objective, self.params, self._mesh, self.tokenizer, text, top)
+
+    def generate(self, prompt: str, **decoding: Any) -> str:
+        """The prompt and its continuation: greedy, unless `temperature`, `top_k` or `top_p` is given.
+
+        `tokens` is the most to add, and `seed` decides the samples.
+        """
+        precision = self.config.hardware.precision
+        objective = self.objective(Compute("float32" if precision == "auto" else precision))
+        if not hasattr(objective, "next_logits"):
+            raise UserError(f"{self._saved.name} was not trained to continue a text. That takes a model such as gpt2.")
+        return generate(objective, self.params, self._mesh, self.tokenizer, prompt, parse(Decoding, decoding))
 
     def evaluate(self, text: Input | None = None) -> dict[str, float]:
         """The loss and metrics on a file, folder, glob or `tfds:name`, or else on what the run held out."""
@@ -108,9 +121,14 @@ class Model:
         inference = self._inference(task, self.config)
         return (_shown(*each) for each in self._results(inference, records, self._needs(task, labelled=False)))
 
-    def embed(self, records: Input, *, pooling: str | None = None, normalize: bool | None = None) -> np.ndarray:
-        """A float32 vector for each record: as a sentence-transformers model says, and otherwise its tokens' mean."""
+    def embed(self, records: Input, *, pooling: str | None = None, normalize: bool | None = None) -> Any:
+        """A float32 vector for each record: as a sentence-transformers model says, and otherwise its tokens' mean.
+
+        With `pooling="words"`, a list of arrays that have a vector for each word.
+        """
         vectors = list(self.embed_each(records, pooling=pooling, normalize=normalize))
+        if pooling == "words":
+            return vectors
         return np.array(vectors, np.float32).reshape(len(vectors), self._saved.arch.width)
 
     def embed_each(self, records: Input, *, pooling: str | None = None, normalize: bool | None = None) -> Iterator[Any]:
@@ -119,9 +137,14 @@ class Model:
         if length and not self._chose_length:
             config = config.model_copy(update={"seq_len": min(length, saved.arch.max_positions)})
         chosen = {key: value for key, value in (("pooling", pooling), ("normalize", normalize)) if value is not None}
-        task = Embed(parse(EmbedSettings, theirs | chosen), saved.arch, self.tokenizer.vocabulary, Compute())
+        if pooling == "cls" and saved.arch.network != "an encoder":
+            raise UserError(
+                f"The first token of {saved.arch.network} does not stand for its text. Choose mean or words."
+            )
+        kind = EmbedWords if pooling == "words" else Embed
+        task = kind(parse(EmbedSettings, theirs | chosen), saved.arch, self.tokenizer.vocabulary, Compute())
         needs = self._needs(task, labelled=False)
-        if self.config.objective["name"] != "classify" or "text_pair" in needs.remembered:
+        if pooling == "words" or self.config.objective["name"] != "classify" or "text_pair" in needs.remembered:
             needs = dataclasses.replace(needs, remembered={})
         return (result["vector"] for _, result in self._results(self._inference(task, config), records, needs))
 

@@ -13,15 +13,17 @@ from jax.sharding import Mesh
 from plm_jax.bucket import locate, name_of
 from plm_jax.checkpoint import read_params
 from plm_jax.data.tokenizer import Tokenizer, load_tokenizer
+from plm_jax.data.word_tokenizer import WordTokenizer
 from plm_jax.errors import UserError
 from plm_jax.files import fetched
 from plm_jax.folder import Record, RunFolder, find_checkpoint
 from plm_jax.hub.configs import OWN_KEY, Published, read_config
 from plm_jax.hub.download import download
-from plm_jax.hub.heads import read_task
+from plm_jax.hub.elmo import elmo_files, import_elmo, read_options
+from plm_jax.hub.heads import read_objective
 from plm_jax.hub.weights import import_weights
 from plm_jax.models.architecture import Architecture
-from plm_jax.settings import Config
+from plm_jax.settings import Config, TokenizerSettings
 from plm_jax.transfer import Weights, with_all_words
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -50,6 +52,8 @@ class Saved:
         """
         if self.run:
             return with_all_words(self.run.carried() | read_params(self.location, mesh))
+        if self.arch.bilm:
+            return import_elmo(self.location, self.arch)
         assert self.published
         return import_weights(self.location, self.published, self.arch, self.name)
 
@@ -58,6 +62,12 @@ def open_saved(model: str | os.PathLike[str], *, last: bool = False) -> Saved:
     path = locate(name := name_of(model))
     if (path / "config.json").is_file():
         return _published(name, fetched(path), {"model": name})
+    if files := elmo_files(path):
+        arch = read_options(files[0])
+        config = Config(
+            model=arch.settings(), seq_len=512, objective={"name": "elmo"}, tokenizer=TokenizerSettings(words=True)
+        )
+        return Saved(name, arch, WordTokenizer.of([]), config, None, {"model": name}, fetched(files[1]))
     if isinstance(model, str) and _HUB_NAME.fullmatch(name) and not Path(path.parts[0]).exists():
         folder = download(name, functools.partial(_read_config, name))
         return _published(name, folder, {"model": name, "revision": folder.name})
@@ -80,9 +90,9 @@ def _published(name: str, folder: Path, lineage: dict[str, Any]) -> Saved:
         raise UserError(
             f"{name} has a tokenizer of {tokenizer.vocabulary.size:,} ids, and a table of only {arch.vocab_size:,}."
         )
-    task = read_task(published)
-    length = published.get(OWN_KEY, {}).get("seq_len", 384 if task and task["name"] == "span" else 512)
-    config = Config(model=arch.settings(), seq_len=min(length, arch.max_positions), objective=task or {"name": "mlm"})
+    section = read_objective(published, arch)
+    length = published.get(OWN_KEY, {}).get("seq_len", {"span": 384, "gpt": 1024}.get(section["name"], 512))
+    config = Config(model=arch.settings(), seq_len=min(length, arch.max_positions), objective=section)
     config = config.model_copy(
         update={"tokenizer": config.tokenizer.model_copy(update={"vocab_size": tokenizer.vocabulary.size})}
     )

@@ -116,17 +116,26 @@ class TokenizerSettings(Settings):
     strip_accents: bool = False
     fold_compatible: bool = False
     add_words: str | None = None
+    words: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _spelled_as_written(self) -> Self:
+        if self.words and (self.lowercase or self.strip_accents or self.fold_compatible):
+            raise ValueError("ELMo reads words as they are written, so its tokenizer takes no normalization")
+        return self
 
 
 class ModelSettings(Settings):
     """None means: as `size` and `style` imply."""
 
-    style: Literal["classic", "modern"] = "classic"
+    style: Literal["classic", "modern", "electra", "gpt", "gpt2", "elmo"] = "classic"
     size: Literal["tiny", "mini", "small", "medium", "base", "large"] | None = "base"
     layers: PositiveInt | None = None
     width: PositiveInt | None = None
     heads: PositiveInt | None = None
     mlp_width: PositiveInt | None = None
+    embedding_width: PositiveInt | None = None
+    causal: bool | None = None
     max_positions: PositiveInt | None = None
     window: Annotated[int, Field(ge=2)] | None = None
     rope_theta: PositiveFloat | None = None
@@ -136,18 +145,20 @@ class ModelSettings(Settings):
 
 
 class OptimizerSettings(Settings):
-    name: Literal["adamw", "lamb", "muon"] = "adamw"
+    name: Literal["adamw", "lamb", "muon", "adagrad"] = "adamw"
     lr: PositiveFloat = 1e-4
     lr_batch_size: PositiveInt | None = None
     muon_scale: PositiveFloat = 12
     warmup: Share = 0.06
     decay: Share = 1.0
+    decay_shape: Literal["linear", "cosine"] = "linear"
     beta1: Rate = 0.9
     beta2: Rate = 0.98
     eps: PositiveFloat = 1e-6
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     clip: PositiveFloat | None = None
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    frozen: bool = False
 
 
 class CheckpointSettings(Settings):

@@ -45,7 +45,7 @@ def summed_over_micro_batches(function: Callable[[Batch], Any], batch: Batch, pe
 
 
 def gradient(
-    objective: Objective, params: Any, batch: Batch, progress: Array, peers: Peers = ALONE
+    objective: Objective, params: Any, batch: Batch, progress: Array, peers: Peers = ALONE, frozen: bool = False
 ) -> tuple[Any, Terms]:
     """Each total is divided by its count in the whole batch, so neither micro-batches nor devices change anything."""
 
@@ -60,7 +60,7 @@ def gradient(
     counts = peers.sum(counts)
 
     def loss(params: Any, micro: Batch) -> tuple[Array, Terms]:
-        terms = terms_of(params, micro)
+        terms = terms_of(params | {"backbone": jax.lax.stop_gradient(params["backbone"])} if frozen else params, micro)
         parts = [terms[name].weight * terms[name].total / jnp.maximum(count, 1) for name, count in counts.items()]
         return jnp.stack(parts).sum(), terms
 
@@ -76,9 +76,11 @@ def initial_params(objective: Objective, seed: Any, batch: Batch) -> Any:
 class Trainer:
     """An objective and an optimizer on a mesh. `example` is any batch, for its shapes."""
 
-    def __init__(self, objective: Objective, tx: optax.GradientTransformation, mesh: Mesh, example: Batch) -> None:
+    def __init__(
+        self, objective: Objective, tx: optax.GradientTransformation, mesh: Mesh, example: Batch, frozen: bool = False
+    ) -> None:
         self.objective, self._tx, self._example = objective, tx, example
-        self.mesh = mesh
+        self.mesh, self._frozen = mesh, frozen
         self.shapes: State = with_placement(jax.eval_shape(self._initial, np.uint32(0), example, {}), mesh)
         self.step = jit(self._step, donate_argnums=0, out_shardings=(shardings(self.shapes), None))
         self._initialize = jax.jit(self._initial, donate_argnums=2, out_shardings=shardings(self.shapes))
@@ -99,7 +101,7 @@ class Trainer:
 
     def _step(self, state: State, batch: Batch, lr: Array, progress: Array) -> tuple[State, Outcome]:
         def own(params: Any, batch: Batch, peers: Peers) -> tuple[Any, Terms]:
-            return gradient(self.objective, params, batch, progress, peers)
+            return gradient(self.objective, params, batch, progress, peers, self._frozen)
 
         grads, terms = on_each_device(own, self.mesh, state["params"], batch, gradient=True)
         with jax.named_scope("optimizer"):

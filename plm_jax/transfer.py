@@ -1,7 +1,7 @@
 """Fitting saved weights to the parameters that an objective has."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,12 @@ class Fit:
 
 def subtrees(names: Iterable[str]) -> set[str]:
     return {name.partition("/")[0] for name in names}
+
+
+def renamed(weights: Weights, names: Mapping[str, str]) -> Weights:
+    """Those subtrees alone, under their new names."""
+    parts = ((name.partition("/"), array) for name, array in weights.items())
+    return {f"{names[subtree]}/{rest}": array for (subtree, _, rest), array in parts if subtree in names}
 
 
 def fit(weights: Weights, shapes: Any, origin: str) -> Fit:
@@ -60,10 +66,12 @@ def with_all_words(weights: Weights) -> Weights:
 
 
 def with_new_words(weights: Weights, first_id: int, pieces: Sequence[Tokens]) -> Weights:
-    """Each new word starts as the mean of its pieces. A table may have spare rows already, which are used first."""
+    """Each new word starts as the mean of its pieces, or else at random. A table's spare rows are used first."""
     grown = {}
     for name in (WORD_TABLE, WORD_BIAS) if pieces else ():
         if (table := weights.get(name)) is not None:
-            rows = np.stack([table[ids].mean(axis=0) for ids in pieces])
+            rows = np.random.RandomState(0).normal(0, 0.02, (len(pieces), *table.shape[1:])).astype(table.dtype)
+            for row, ids in enumerate(pieces):
+                rows[row] = table[ids].mean(axis=0) if len(ids) else rows[row]
             grown[name] = np.concatenate([table[:first_id], rows, table[first_id + len(rows) :]])
     return weights | grown

@@ -15,7 +15,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="plm-tests-")
     os.environ["PLM_CACHE"] = _cache.name
 os.environ["STANDIN_ROOT"] = str(Path(os.environ["PLM_CACHE"], "buckets"))
-os.environ["PYTHONPATH"] = str(Path(__file__).with_name("standin"))
+os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parents[1] / name) for name in ("", "tests/standin"))
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["HF_HUB_OFFLINE"] = "1"  # published models belong to the parity checks
 

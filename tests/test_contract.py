@@ -18,15 +18,17 @@ from support import assert_identical, batch_at, experiment, interrupt_at, logged
 
 # Tasks share the heads in which the two encoders differ, so these add nothing.
 COVERED = {("regress", "classic"), ("tag", "classic"), ("span", "modern"), ("choice", "modern")}
+COVERED |= {("structbert", "classic"), ("elmo", "classic"), ("elmo", "modern")}
 CASES = [(name, style) for name in objectives() for style in ("classic", "modern") if (name, style) not in COVERED]
+CASES += [("elmo", "elmo"), ("choice", "gpt2"), ("choice", "elmo")]
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
 def overrides(request, small, labelled):
     name, style = request.param
-    own = {"objective.name": name, "model.style": style}
+    own = {"objective.name": name, "model.style": style} | ({"objective.samples": 16} if name == "elmo" else {})
     if name in labelled:
-        (store,) = plm_jax.prepare("roberta", **small)
+        (store,) = plm_jax.prepare("elmo" if style == "elmo" else "roberta", **small)
         own |= {"data.train": labelled[name], "tokenizer.path": store}
     return small | own
 
@@ -78,20 +80,20 @@ def test_a_packed_document_equals_itself_alone(case):
     params = jax.tree.map(lambda array: array * 5 if array.ndim == 2 else array, params)  # so that attention matters
     fields = next(iter(micro_batch(batch_at(setup, 1)).values()))
     segments = fields["segments"]
-    ids = fields["ids"].reshape(*segments.shape, -1)[..., 0]
+    inputs = fields.get("spellings", fields["ids"])
+    inputs = inputs[:, :, 0] if "used" in fields else inputs  # the first of the choices
     assert (segments == 2).any()
-    alone, alone_segments = np.zeros_like(ids), np.zeros_like(ids)
-    for row in range(len(ids)):
-        document = ids[row, segments[row] == 2]
+    alone, alone_segments = np.zeros_like(inputs), np.zeros_like(segments)
+    for row in range(len(inputs)):
+        document = inputs[row, segments[row] == 2]
         alone[row, : len(document)], alone_segments[row, : len(document)] = document, 1
 
     @jax.jit
-    def encode(ids, segments):
-        return trainer.objective.apply({"params": params}, method=lambda module: module.backbone(ids, segments))
+    def encode(inputs, segments):
+        return trainer.objective.apply({"params": params}, method=lambda module: module.backbone(inputs, segments))
 
-    np.testing.assert_allclose(
-        encode(ids, segments)[segments == 2], encode(alone, alone_segments)[alone_segments == 1], atol=2e-5
-    )
+    packed, expected = encode(inputs, segments), encode(alone, alone_segments)
+    np.testing.assert_allclose(packed[..., segments == 2, :], expected[..., alone_segments == 1, :], atol=2e-5)
 
 
 def test_resuming_is_exact(overrides, tmp_path, monkeypatch):

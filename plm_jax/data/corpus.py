@@ -8,7 +8,7 @@ import numpy as np
 
 from plm_jax import hosts
 from plm_jax.bucket import locate
-from plm_jax.data.batches import Mix
+from plm_jax.data.batches import Mix, Picks
 from plm_jax.data.planning import Wanted
 from plm_jax.data.prepare import ArrayTask, prepare_stores
 from plm_jax.data.store import MANIFEST, Shard, Store, combined_digest, copy_shards, lacking, total
@@ -83,9 +83,9 @@ class Corpus:
             return None
         expected = 0.0
         for source, store in self.train:
-            counts = store.counts + 0.5
+            counts = store.counts[self.tokenizer.predicted] + 0.5
             expected += counts / counts.sum() * (source.weight or counts.sum())
-        seen = sum(shard.counts() for shard in self.held_out)
+        seen = sum(shard.counts()[self.tokenizer.predicted] for shard in self.held_out)
         return float(-np.sum(seen * np.log(expected / np.sum(expected))) / np.sum(seen))
 
     def save_held_out(self, folder: Path) -> None:
@@ -138,6 +138,12 @@ class Numbering:
         self.shard_starts = np.cumsum([0, *counts])
         self.source_starts = self.shard_starts[np.cumsum([0, *map(len, corpus.shards(train=train))])]
         self.mix = corpus.mix(np.diff(self.source_starts).tolist(), train=train)
+
+    def places(self, picks: Picks) -> tuple[list[int], list[int]]:
+        """The shard of each, and its number there."""
+        numbers = self.source_starts[picks.source] + picks.example
+        shards = self.shard_starts.searchsorted(numbers, side="right") - 1
+        return shards.tolist(), (numbers - self.shard_starts[shards]).tolist()
 
 
 def _identity(shards: list[Shard]) -> str:

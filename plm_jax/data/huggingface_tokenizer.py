@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 
 from plm_jax.data.segment import is_unspaced
-from plm_jax.data.tokenizer import Tokenizer, Tokens, Vocabulary, find_roles
+from plm_jax.data.tokenizer import MARKERS, Tokenizer, Tokens, Vocabulary, find_roles
 from plm_jax.errors import UserError
 from plm_jax.files import fetched
 
@@ -104,6 +104,9 @@ class HuggingFaceTokenizer(Tokenizer):
         finally:
             self._backend.encode_special_tokens = True
 
+    def decode_text(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=False)
+
     def normalize(self, text: str) -> str:
         normalized = self._backend.normalizer.normalize_str(text) if self._backend.normalizer else text
         return normalized.replace(" ", "") if any(map(is_unspaced, text)) else normalized  # BERT spaces Chinese out
@@ -125,6 +128,14 @@ class HuggingFaceTokenizer(Tokenizer):
             spaced = [(word, not any(map(is_unspaced, word))) for word in words]
             grown.add_tokens([tokenizers.AddedToken(word, single_word=space, lstrip=space) for word, space in spaced])
             spec = json.loads(grown.to_str())
+        return self._grown(spec)
+
+    def with_markers(self) -> Self:
+        grown = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode())
+        grown.add_special_tokens(list(MARKERS.values()))
+        return self._grown(json.loads(grown.to_str()))
+
+    def _grown(self, spec: dict[str, Any]) -> Self:
         config = json.loads(self.files["tokenizer_config.json"])
         config.pop("added_tokens_decoder", None)  # transformers would prefer this older list
         return type(self)(_as_files(spec, config))
@@ -141,6 +152,8 @@ class HuggingFaceTokenizer(Tokenizer):
                 return piece.translate(_BYTE_OF).encode("latin-1", errors="replace")
             if isinstance(self._backend.model, tokenizers.models.WordPiece):
                 return (piece[2:] if piece.startswith("##") else " " * (not is_unspaced(piece)) + piece).encode()
+            if suffix := getattr(self._backend.model, "end_of_word_suffix", None):
+                return piece.replace(suffix, " ").encode()
             byte = _BYTE_PIECE.fullmatch(piece)
             return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
 

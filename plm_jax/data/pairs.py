@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from plm_jax.data.store import Shard, Sliced, are_remote, indexes
 from plm_jax.errors import UserError
 from plm_jax.hashing import fold
 
-NEXT, FOREIGN = 0, 1
+NEXT, FOREIGN, PREVIOUS = range(3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +42,18 @@ class Pairs:
     both a true and a foreign continuation, the labels are even and a lone sentence gives nothing away.
     """
 
-    def __init__(self, corpus: Corpus, seq_len: int, *, train: bool, words: bool, short_share: float) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        seq_len: int,
+        *,
+        train: bool,
+        words: bool,
+        short_share: float,
+        relations: Sequence[int] = (NEXT, FOREIGN),
+    ) -> None:
+        """Each of `relations` is as likely as the others, and its place there is its label."""
+        self._relations = relations
         sources = corpus.shards(train=train)
         self._vocabulary, self._seq_len, self._short_share = corpus.tokenizer.vocabulary, seq_len, short_share
         self._budget = seq_len - 2 - self._vocabulary.pair_separators
@@ -83,8 +95,11 @@ class Pairs:
             _Span(shard, sentences[middle], sentences[end]),
         )
 
-        label = FOREIGN if coin < 0.5 else NEXT
-        if label == FOREIGN:  # any anchor of this source outside this document, from where its true second text starts
+        label = len(self._relations) - 1 - int(coin * len(self._relations))
+        if self._relations[label] == PREVIOUS:
+            first, second = second, first
+        elif self._relations[label] == FOREIGN:
+            # any anchor of this source outside this document, from where its true second text starts
             own_start, own_count = self._shard_starts[shard] + anchor[2], anchor[3] - anchor[2]
             other = first_anchor + int(partner * (end_anchor - first_anchor - own_count))
             shard, anchor = self._anchor(other + own_count * (other >= own_start))

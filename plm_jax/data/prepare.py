@@ -16,7 +16,7 @@ import numpy as np
 from plm_jax import hosts
 from plm_jax.bucket import concurrently, is_remote, locate, remove
 from plm_jax.console import say
-from plm_jax.data import staging
+from plm_jax.data import staging, word_tokenizer
 from plm_jax.data.planning import KINDS, Planned, Wanted, read_plan, write_plan
 from plm_jax.data.readers import File, list_files
 from plm_jax.data.staging import Fate, Part
@@ -96,7 +96,10 @@ def _key(wanted: Sequence[Wanted], files: Sequence[list[File]]) -> str:
 class _Preparation:
     def __init__(self, folder: Path, wanted: list[Wanted], tokenizer: Tokenizer | TokenizerSettings) -> None:
         self._folder, self._scratch, self._wanted, self._given = folder, folder / "scratch", wanted, tokenizer
-        self._trained = folder / f"{combined_digest([tokenizer, *(each.source.weight for each in wanted)])}.model"
+        words = isinstance(tokenizer, TokenizerSettings) and tokenizer.words
+        self._file = word_tokenizer.FILE if words else "tokenizer.model"
+        name = combined_digest([tokenizer, *(each.source.weight for each in wanted)])
+        self._trained = (folder / name).with_suffix(Path(self._file).suffix)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -132,7 +135,7 @@ class _Preparation:
         plan = self._plan
         if isinstance(self._given, TokenizerSettings) and not self._trained.exists():
             sampled = [(each.source, own.parts) for each, own in zip(self._wanted, plan, strict=True) if each.sampled]
-            write_bytes(self._trained, _train_tokenizer(sampled, self._given).files["tokenizer.model"])
+            write_bytes(self._trained, _train_tokenizer(sampled, self._given).files[self._file])
         return True
 
     def tokenize(self, task: ArrayTask) -> None:
@@ -185,6 +188,8 @@ def _train_tokenizer(sources: Sequence[tuple[Source, list[Part]]], settings: Tok
     ]
     say(f"Training a tokenizer on {shares @ sizes / 1e6:,.1f} of {sizes.sum() / 1e6:,.1f} MB.")
     sample = in_parallel("Sampling", staging.sample_sentences, jobs)
+    if settings.words:
+        return word_tokenizer.WordTokenizer.train(itertools.chain.from_iterable(sample), settings.vocab_size)
     return train_tokenizer(itertools.chain.from_iterable(sample), settings)
 
 

@@ -18,11 +18,14 @@ _NOTHING = np.zeros(0, OFFSET)
 
 
 class Rows:
-    def __init__(self, corpus: Corpus, seq_len: int, cut: Cut, *, train: bool, words: bool = False) -> None:
+    def __init__(
+        self, corpus: Corpus, seq_len: int, cut: Cut, *, train: bool, words: bool = False, framed: bool = True
+    ) -> None:
+        self._framed, length = framed, seq_len if framed else seq_len + _FRAME
         self._seq_len, self._vocabulary, self._words = seq_len, corpus.tokenizer.vocabulary, words
         self._shards = shards = [shard for source in corpus.shards(train=train) for shard in source]
         self._tokens, self._documents = ([shard.sliced(name) for shard in shards] for name in ("tokens", "documents"))
-        self._indexes = indexes(shards, f"rows-{cut}-{seq_len}", functools.partial(_index, seq_len, cut), 2)
+        self._indexes = indexes(shards, f"rows-{cut}-{length}", functools.partial(_index, length, cut), 2)
         self._remote = are_remote(shards)
         if words:
             corpus.mark_words(shards)
@@ -37,10 +40,8 @@ class Rows:
 
     def build(self, picks: Picks) -> Fields:
         """`ids` and `segments`, and `word_starts` if words were asked for; each [rows, seq_len]."""
-        real, shard_starts = np.flatnonzero(picks.example != FILLER), self._numbering.shard_starts
-        numbers = self._numbering.source_starts[picks.source[real]] + picks.example[real]
-        shards = shard_starts.searchsorted(numbers, side="right") - 1
-        read = concurrently(self._read, shards.tolist(), (numbers - shard_starts[shards]).tolist(), remote=self._remote)
+        real = np.flatnonzero(picks.example != FILLER)
+        read = concurrently(self._read, *self._numbering.places(picks.select(real)), remote=self._remote)
 
         tokens, words, cuts, row_starts, shifts = [_NOTHING], [_NOTHING], [_NOTHING], [], []
         filled = 0
@@ -56,7 +57,9 @@ class Rows:
         edges = np.unique(np.concatenate([document_starts, [*row_starts, filled]]))
         rows = real[np.searchsorted(row_starts, edges[:-1], side="right") - 1]
         shape = len(picks.example), self._seq_len
-        fields, body = frame(np.concatenate(tokens, dtype=np.int32), np.diff(edges), rows, shape, self._vocabulary)
+        fields, body = frame(
+            np.concatenate(tokens, dtype=np.int32), np.diff(edges), rows, shape, self._vocabulary, self._framed
+        )
         if self._words:
             fields["word_starts"] = np.ones(shape, bool)
             fields["word_starts"][body] = np.concatenate(words)
@@ -64,10 +67,15 @@ class Rows:
 
 
 def frame(
-    tokens: np.ndarray, lengths: np.ndarray, rows: np.ndarray, shape: tuple[int, int], vocabulary: Vocabulary
+    tokens: np.ndarray,
+    lengths: np.ndarray,
+    rows: np.ndarray,
+    shape: tuple[int, int],
+    vocabulary: Vocabulary,
+    marks: bool = True,
 ) -> tuple[Fields, np.ndarray]:
     """Lays consecutive pieces of `tokens` into their `rows`, which ascend. Also returns where the tokens went."""
-    framed = lengths + _FRAME
+    framed = lengths + _FRAME * marks
     offsets = np.cumsum(framed) - framed
     first_of_row = rows.searchsorted(rows)
     starts = rows * shape[1] + offsets - offsets[first_of_row]
@@ -79,9 +87,11 @@ def frame(
     segments = np.repeat(values, runs)
 
     body = segments > 0
-    body[starts] = body[starts + framed - 1] = False
     ids = np.full(len(body), vocabulary.pad, np.int32)
-    ids[body], ids[starts], ids[starts + framed - 1] = tokens, vocabulary.cls, vocabulary.sep
+    if marks:
+        body[starts] = body[starts + framed - 1] = False
+        ids[starts], ids[starts + framed - 1] = vocabulary.cls, vocabulary.sep
+    ids[body] = tokens
     return {"ids": ids.reshape(shape), "segments": segments.reshape(shape)}, body.reshape(shape)
 
 

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
 from plm_jax.data.segment import is_unspaced
-from plm_jax.data.tokenizer import Tokenizer, Tokens, Vocabulary, find_roles
+from plm_jax.data.tokenizer import MARKERS, Tokenizer, Tokens, Vocabulary, find_roles
 from plm_jax.errors import UserError
 
 ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
@@ -107,6 +107,12 @@ class SentencePieceTokenizer(Tokenizer):
         model = ModelProto.FromString(self.files["tokenizer.model"])
         for word in words:
             model.pieces.add(piece=_spelling(word), type=Piece.USER_DEFINED)
+        return self.of(model)
+
+    def with_markers(self) -> Self:
+        model = ModelProto.FromString(self.files["tokenizer.model"])
+        for marker in MARKERS.values():
+            model.pieces.add(piece=marker, type=Piece.CONTROL)
         return self.of(model)
 
     @functools.cached_property

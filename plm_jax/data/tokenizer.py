@@ -17,13 +17,14 @@ from plm_jax.files import write_bytes
 
 Tokens = Int[np.ndarray, " tokens"]
 
-FILE_NAMES = "tokenizer.json", "tokenizer.model", "tokenizer_config.json"  # that `save` may write
+FILE_NAMES = "tokenizer.json", "tokenizer.model", "tokenizer.words", "tokenizer_config.json"  # that `save` may write
 SPELLINGS = {
     "pad": ("[PAD]", "<pad>"),
     "cls": ("[CLS]", "<cls>", "<s>"),
     "sep": ("[SEP]", "<sep>", "</s>"),
     "mask": ("[MASK]", "<mask>"),
 }
+MARKERS = {"cls": "<|start|>", "delimiter": "<|delimiter|>", "sep": "<|extract|>"}  # that GPT gains for a task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,13 @@ class Vocabulary:
     unknown: int | None
     special: tuple[int, ...]  # never a target and never a substitute
     pair_separators: int = 1  # between the two texts of a pair; RoBERTa has two
+    delimiter: int | None = None  # between the two texts of a pair, if that is not `sep`
+    spelled: bool = False  # whether its tokens are whole words, which a network reads by their characters
+
+    @property
+    def end(self) -> int | None:
+        """Of a document. The first GPT has no such token."""
+        return None if self.sep == self.unknown else self.sep
 
 
 class Tokenizer(abc.ABC):
@@ -96,6 +104,15 @@ class Tokenizer(abc.ABC):
     def with_words(self, words: Sequence[str]) -> "Tokenizer":
         """A tokenizer with the same ids, and then one more for each of `words`, in order."""
 
+    def with_markers(self) -> "Tokenizer":
+        """The same ids, and then the special tokens `MARKERS`."""
+        raise NotImplementedError
+
+    @property
+    def predicted(self) -> Any:
+        """An index of the ids that a language model predicts."""
+        return slice(None)
+
     @abc.abstractmethod
     def clashes(self, word: str) -> bool:
         """Whether adding the word would take the place of a piece that is there."""
@@ -111,25 +128,36 @@ class Tokenizer(abc.ABC):
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self.surfaces[index] for index in ids).decode(errors="replace")
 
+    def decode_text(self, ids: Sequence[int]) -> str:
+        """Undoes `encode_texts`."""
+        return self.decode(ids).removeprefix(self.opening)
 
-def find_roles(ids: Mapping[str, int], origin: str, remedy: str) -> dict[str, int]:
-    roles = {}
+
+def find_roles(ids: Mapping[str, int], origin: str, remedy: str) -> dict[str, Any]:
+    """`ids` are those of the special tokens. A published GPT has just one, which then has every role."""
+    roles, own = {}, [name for name in ids if name not in MARKERS.values()]
+    lone = own if own in (["<|endoftext|>"], ["<unk>"]) else []
     for role, spellings in SPELLINGS.items():
-        if not (found := [ids[spelling] for spelling in spellings if spelling in ids]):
+        if not (found := [ids[spelling] for spelling in (*spellings, *lone) if spelling in ids]):
             raise UserError(f"{origin} has no {' or '.join(spellings)} piece. {remedy}")
         roles[role] = found[0]
-    return roles
+    return roles | {role: ids[marker] for role, marker in MARKERS.items() if marker in ids}
 
 
 def load_tokenizer(path: Path) -> Tokenizer:
     """Takes a tokenizer.json or SentencePiece file, or a folder with one: a run, a token store or a published model."""
+    from plm_jax.data import word_tokenizer
     from plm_jax.data.huggingface_tokenizer import HuggingFaceTokenizer
     from plm_jax.data.sentencepiece_tokenizer import SentencePieceTokenizer
 
-    names = "tokenizer.json", "tokenizer.model", "vocab.txt"
+    names = "tokenizer.json", "tokenizer.model", word_tokenizer.FILE, "vocab.txt"
     file = next((path / name for name in names if (path / name).is_file()), path)
     if not file.is_file():
         raise UserError(f"{path} is neither a tokenizer nor a folder with one of {', '.join(names)}.")
+    if file.suffix in (".words", ".txt") and (content := file.read_bytes()).decode("utf-8-sig", "replace").split(
+        maxsplit=3
+    )[:3] == [*word_tokenizer.MARKS]:
+        return word_tokenizer.WordTokenizer({word_tokenizer.FILE: content})
     if file.suffix in (".json", ".txt"):
         return HuggingFaceTokenizer.read(file)
     return SentencePieceTokenizer({"tokenizer.model": file.read_bytes()}, str(file))

@@ -5,7 +5,7 @@ from typing import Any
 from plm_jax.data.tokenizer import Vocabulary
 from plm_jax.errors import UserError
 from plm_jax.hub.names import FAMILIES
-from plm_jax.models.architecture import Architecture
+from plm_jax.models.architecture import STYLES, Architecture
 
 Published = dict[str, Any]
 
@@ -63,17 +63,36 @@ _DISTILBERT_KEYS = {  # in place of BERT's
     "hidden_dropout_prob": "dropout",
     "attention_probs_dropout_prob": "attention_dropout",
 }
+_GPT_KEYS = {
+    "num_hidden_layers": "n_layer",
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+    "layer_norm_eps": "layer_norm_epsilon",
+    "hidden_dropout_prob": "resid_pdrop",
+    "attention_probs_dropout_prob": "attn_pdrop",
+}
+_OTHER_KEYS = {"distilbert": _DISTILBERT_KEYS, "openai-gpt": _GPT_KEYS, "gpt2": _GPT_KEYS}
+_STYLE_OF = {"modernbert": "modern", "electra": "electra", "openai-gpt": "gpt", "gpt2": "gpt2"}
+_GPT2_FIXED = {"activation_function": "gelu_new", "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
+_GPT_FIXED = {"gpt": _ALWAYS | {"afn": "gelu"}, "gpt2": _ALWAYS | _GPT2_FIXED | {"add_cross_attention": False}}
 
 
 def read_config(config: Published, origin: str) -> Architecture:
     if (kind := config.get("model_type")) not in FAMILIES or "auto_map" in config:
         what = "brings its own code" if "auto_map" in config else f"is a '{kind}' model"
         raise UserError(f"{origin} {what}. The architectures that can be loaded are {', '.join(FAMILIES)}.")
-    modern = kind == "modernbert"
-    if kind == "distilbert":
-        config = config | {key: config[own] for key, own in _DISTILBERT_KEYS.items() if own in config}
+    modern, style = kind == "modernbert", _STYLE_OF.get(kind, "classic")
+    if kind in _OTHER_KEYS:
+        config = config | {key: config[own] for key, own in _OTHER_KEYS[kind].items() if own in config}
         config["type_vocab_size"] = 0
-    for key, value in (_MODERN_FIXED if modern else _CLASSIC_FIXED).items():
+    if style in _GPT_FIXED:
+        config = (
+            {"layer_norm_eps": 1e-5}
+            | config
+            | {"intermediate_size": config.get("n_inner") or 4 * config.get("n_embd", 0)}
+        )
+    for key, value in _fixed(style).items():
         if config.get(key, value) != value:
             raise UserError(f"{origin} has {key}={config[key]!r} in its config.json. Only {value!r} is supported.")
     if missing := [key for key in _SIZES.values() if not isinstance(config.get(key), int)]:
@@ -82,12 +101,32 @@ def read_config(config: Published, origin: str) -> Architecture:
     config = config | (_older_modern_keys(config, origin) if modern else {})
     fields = {field: config[key] for field, key in _SIZES.items()}
     fields |= {field: config.get(*entry) for field, entry in (_MODERN if modern else _CLASSIC).items()}
-    fields["pooler_activation"] = "relu" if kind == "distilbert" else "tanh"
+    fields |= {"pooler_activation": "relu"} if kind == "distilbert" else {}
+    if kind == "electra" and (table := config.get("embedding_size", 128)) != fields["width"]:
+        fields["embedding_width"] = table
     fields["mean_pooling"] = config.get("classifier_pooling", "cls") == "mean"
     if "roberta" in kind:  # positions count on from the padding id
         fields["position_offset"] = config.get("pad_token_id", 1) + 1
         fields["max_positions"] -= fields["position_offset"]
-    return Architecture(**Architecture.style("modern" if modern else "classic") | fields)
+    return Architecture(**STYLES[style] | fields)
+
+
+def _fixed(style: str) -> Published:
+    return _GPT_FIXED.get(style) or (_MODERN_FIXED if style == "modern" else _CLASSIC_FIXED)
+
+
+def model_type(arch: Architecture, published: Published | None) -> str | None:
+    """The family of transformers that computes this network, if there is one."""
+    style = arch.style
+    if arch.embedding_width and style in ("classic", "electra") and arch.token_types and not arch.position_offset:
+        return "electra"
+    if (
+        arch.embedding_width
+        or (style == "modern" and arch.causal)
+        or (style == "gpt" and arch.mlp_width != 4 * arch.width)
+    ):
+        return None
+    return published["model_type"] if published else next((k for k, own in _STYLE_OF.items() if own == style), "bert")
 
 
 def _older_modern_keys(config: Published, origin: str) -> Published:
@@ -106,7 +145,8 @@ def _older_modern_keys(config: Published, origin: str) -> Published:
 def write_config(arch: Architecture, vocabulary: Vocabulary, published: Published | None) -> Published:
     """`published` is the config that the model's first ancestor came with. What we do not use of it passes through."""
     modern = arch.positions == "rotary"
-    config = {"model_type": "modernbert" if modern else "bert"} | (_MODERN_FIXED if modern else _CLASSIC_FIXED)
+    config = {"model_type": (kind := model_type(arch, published))} | _fixed(arch.style)
+    published = published if published and published["model_type"] == kind else None
     config |= {"pad_token_id": vocabulary.pad, "bos_token_id": vocabulary.cls, "eos_token_id": vocabulary.sep}
     config |= {key: value for key, value in (published or {}).items() if key not in _STALE}
     config |= {key: getattr(arch, field) for field, key in _SIZES.items()}
@@ -117,6 +157,12 @@ def write_config(arch: Architecture, vocabulary: Vocabulary, published: Publishe
         config["classifier_pooling"] = "mean" if arch.mean_pooling else "cls"
         config["local_rope_theta"] = arch.local_rope_theta or arch.rope_theta
         config |= {} if arch.window else {"local_attention": 128, "global_attn_every_n_layers": 1}
-    if config["model_type"] == "distilbert":
-        config |= {own: config.pop(key) for key, own in _DISTILBERT_KEYS.items()}
+    if arch.causal:
+        mlp_width = config.pop("intermediate_size")
+        config |= {"n_inner": mlp_width} if mlp_width != 4 * arch.width else {}
+        config["embd_pdrop"] = arch.dropout
+        for key in "pad_token_id", "bos_token_id", "eos_token_id":
+            config[key] = published.get(key) if published else config[key]
+    config |= {"embedding_size": arch.table_width} if kind == "electra" else {}
+    config |= {own: config.pop(key) for key, own in _OTHER_KEYS.get(str(kind), {}).items()}
     return config

@@ -6,6 +6,7 @@ from typing import Any
 
 from plm_jax.errors import UserError
 from plm_jax.hub.configs import OWN_KEY, Published
+from plm_jax.models.architecture import Architecture
 
 MODULES, SENTENCE_CONFIG = "modules.json", "sentence_bert_config.json"
 _TASKS = {
@@ -18,8 +19,18 @@ _POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"
 
 
 def class_ending(config: Published) -> str | None:
-    kind = str((config.get("architectures") or [""])[0])
-    return next((ending for ending in _TASKS if kind.endswith(ending)), None)
+    """A decoder's task heads in transformers are not the paper's, and are left."""
+    kind = _class(config)
+    return next((ending for ending in _TASKS if kind.endswith(ending) and "GPT" not in kind), None)
+
+
+def _class(config: Published) -> str:
+    return str((config.get("architectures") or [""])[0])
+
+
+def read_objective(config: Published, arch: Architecture) -> dict[str, Any]:
+    name = "gpt" if arch.causal else "electra" if _class(config) == "ElectraForPreTraining" else "mlm"
+    return _read_task(config) or {"name": name}
 
 
 def output_names(config: Published) -> list[str]:
@@ -29,7 +40,7 @@ def output_names(config: Published) -> list[str]:
     return [str(names.get(str(index), f"LABEL_{index}")) for index in range(len(names) or config.get("num_labels", 2))]
 
 
-def read_task(config: Published) -> dict[str, Any] | None:
+def _read_task(config: Published) -> dict[str, Any] | None:
     """The `objective` section of a fine-tuned model."""
     if (ending := class_ending(config)) is None:
         return None

@@ -65,11 +65,35 @@ _DISTILBERT = {
     "token_head/dense": "vocab_transform",
     "token_head/norm": "vocab_layer_norm",
 }
+_ELECTRA = {own: theirs for own, theirs in _CLASSIC.items() if own != "pooler"} | {
+    "backbone/embedding_projection": "{root}embeddings_project",
+    "token_head": "generator_lm_head",
+    "token_head/dense": "generator_predictions.dense",
+    "token_head/norm": "generator_predictions.LayerNorm",
+    "discriminator_head/dense": "discriminator_predictions.dense",
+    "discriminator_head/out": "discriminator_predictions.dense_prediction",
+}
+_GPT = {
+    "backbone/embeddings/words": "{root}tokens_embed",
+    "backbone/embeddings/positions": "{root}positions_embed",
+    **{_LAYER + f"attention/{own}": "{root}h.{n}.attn.c_attn" for own in ("query", "key", "value")},
+    _LAYER + "attention/out": "{root}h.{n}.attn.c_proj",
+    _LAYER + "attention_norm": "{root}h.{n}.ln_1",
+    _LAYER + "mlp/up": "{root}h.{n}.mlp.c_fc",
+    _LAYER + "mlp/down": "{root}h.{n}.mlp.c_proj",
+    _LAYER + "mlp_norm": "{root}h.{n}.ln_2",
+}
+_GPT2 = _GPT | {
+    "backbone/embeddings/words": "{root}wte",
+    "backbone/embeddings/positions": "{root}wpe",
+    "backbone/transformer/final_norm": "{root}ln_f",
+}
 # A task's output layer is `classifier`. These are the other names, by how the class's name ends; "" is any task.
 _BERT_TASKS = {"ForQuestionAnswering": {"classifier": "qa_outputs"}}
 _ROBERTA_TASKS = _BERT_TASKS | {
     "ForSequenceClassification": {"pooler": "classifier.dense", "classifier": "classifier.out_proj"}
 }
+_ELECTRA_TASKS = _ROBERTA_TASKS | {"ForMultipleChoice": {"pooler": "sequence_summary.summary"}}
 _DISTILBERT_TASKS = _BERT_TASKS | {"": {"pooler": "pre_classifier"}}
 _MODERNBERT_TASKS = {"": {"transform/dense": "head.dense", "transform/norm": "head.norm"}}
 _LEAVES = {"kernel": "weight", "embedding": "weight", "scale": "weight", "bias": "bias"}
@@ -81,6 +105,7 @@ class Family:
     root: str  # before the encoder's names in a model that has a head
     modules: dict[str, str]
     tasks: dict[str, dict[str, str]]
+    inputs_first: bool = False  # in its matrices, as in ours; PyTorch's own layers have outputs first
 
     def for_task(self, ending: str) -> "Family":
         encoder = {own: theirs for own, theirs in self.modules.items() if own.startswith(("backbone", "pooler"))}
@@ -109,4 +134,7 @@ FAMILIES = {
     "xlm-roberta": Family("XLMRoberta", "roberta.", _ROBERTA, _ROBERTA_TASKS),
     "modernbert": Family("ModernBert", "model.", _MODERNBERT, _MODERNBERT_TASKS),
     "distilbert": Family("DistilBert", "distilbert.", _DISTILBERT, _DISTILBERT_TASKS),
+    "electra": Family("Electra", "electra.", _ELECTRA, _ELECTRA_TASKS),
+    "openai-gpt": Family("OpenAIGPT", "transformer.", _GPT, {}, inputs_first=True),
+    "gpt2": Family("GPT2", "transformer.", _GPT2, {}, inputs_first=True),
 }

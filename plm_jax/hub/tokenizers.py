@@ -34,6 +34,14 @@ def tokenizer_files(
         kind = "PreTrainedTokenizerFast" if "tokenizer.json" in files else "SentencePieceBackend"
         config |= {"tokenizer_class": kind, "model_input_names": inputs, "model_max_length": arch.max_positions}
         config |= {f"{role}_token": spelling for role, spelling in _spellings(tokenizer).items()}
+    if arch.causal and not of_family:  # a decoder takes its text without a frame
+        config |= {"eos_token": _spellings(tokenizer)["sep"], "model_input_names": ["input_ids", "attention_mask"]}
+        if "tokenizer.json" in files:
+            files["tokenizer.json"] = json.dumps(
+                json.loads(files["tokenizer.json"]) | {"post_processor": None}
+            ).encode()
+        else:
+            config["special_tokens_pattern"] = "none"
     if own.get("add_prefix_space"):  # some classes take this from the config, and others from the file
         files["tokenizer.json"] = files["tokenizer.json"].replace(
             b'"add_prefix_space": false', b'"add_prefix_space": true'

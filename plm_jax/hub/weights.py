@@ -22,8 +22,10 @@ from plm_jax.models.transformer import Compute, Encoder
 from plm_jax.transfer import LAYERS, WORD_BIAS, WORD_TABLE, Weights, check_shapes, subtrees
 
 _OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_TIED_TABLES = "decoder.weight", "vocab_projector.weight", "lm_head.weight"
+_ENDINGS = {"next_sentence_head": "ForPreTraining", "discriminator_head": "ForPreTraining", "token_head": "ForMaskedLM"}
 _FLOATS: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
-_BUFFERS = ("position_ids", "token_type_ids")
+_BUFFERS = ("position_ids", "token_type_ids", ".attn.bias", ".attn.masked_bias")
 
 
 def import_weights(folder: Path, config: Published, arch: Architecture, origin: str) -> Weights:
@@ -40,10 +42,11 @@ def import_weights(folder: Path, config: Published, arch: Architecture, origin: 
 
     # A tied table or bias is saved under one of its two names, or under both.
     first_name = {parts[0]: name for name, parts in tensors.items()}
-    for endings, own in (("decoder.weight", "vocab_projector.weight"), WORD_TABLE), (("decoder.bias",), WORD_BIAS):
+    for endings, own in (_TIED_TABLES, WORD_TABLE), (("decoder.bias",), WORD_BIAS):
         for name in [name for name in theirs if name.endswith(endings) and name not in tensors and own in first_name]:
             theirs.setdefault(first_name[own], theirs.pop(name))
 
+    theirs = _as_linear(theirs, tensors, family)
     present = {"backbone"} | subtrees(parts[0] for name, parts in tensors.items() if name in theirs)
     tensors = {name: parts for name, parts in tensors.items() if subtrees(parts) <= present}
     needed = {}
@@ -54,7 +57,9 @@ def import_weights(folder: Path, config: Published, arch: Architecture, origin: 
 
     left = [name for name in theirs if name not in tensors and not name.endswith(_BUFFERS)]
     if extra := [
-        name for name in left if name.startswith((f"{root}encoder.", f"{root}layers.", f"{root}transformer."))
+        name
+        for name in left
+        if name.startswith((f"{root}encoder.", f"{root}layers.", f"{root}transformer.", f"{root}h."))
     ]:
         raise UserError(f"{origin} has encoder weights that its config.json has no place for, such as {extra[0]}.")
     if left:
@@ -69,15 +74,26 @@ def import_weights(folder: Path, config: Published, arch: Architecture, origin: 
 def export_weights(weights: Weights, family: Family, arch: Architecture, task: str = "") -> tuple[Weights, str]:
     """Their tensors, and the class of transformers that holds them all. `task` is how a task's class name ends."""
     family = family.for_task(task) if task else family
+    if "token_head" in subtrees(weights):  # no class holds both
+        weights = {name: array for name, array in weights.items() if not name.startswith("discriminator_head/")}
     held = [own for parts in family.tensors(arch, list(weights), "").values() for own in parts]
     if left := sorted(subtrees(weights.keys() - set(held))):
         say(f"transformers' {family.classes} has no place for {', '.join(left)}, so the export leaves that out.")
     heads = subtrees(held)
-    ending = "ForPreTraining" if "next_sentence_head" in heads else "ForMaskedLM" if "token_head" in heads else "Model"
-    ending = task or ending
+    ending = task or next(
+        (_ENDINGS[head] for head in _ENDINGS if head in heads), "LMHeadModel" if arch.causal else "Model"
+    )
     tensors = family.tensors(arch, held, "" if ending == "Model" else family.root)
     stacked = {name: np.concatenate([_turned(own, weights[own]) for own in parts]) for name, parts in tensors.items()}
-    return {name: np.ascontiguousarray(tensor, np.float32) for name, tensor in stacked.items()}, family.classes + ending
+    return {
+        name: np.ascontiguousarray(tensor, np.float32) for name, tensor in _as_linear(stacked, tensors, family).items()
+    }, family.classes + ending
+
+
+def _as_linear(theirs: Weights, tensors: dict[str, list[str]], family: Family) -> Weights:
+    """With outputs first in every matrix, or back again."""
+    turn = {name: parts[0] for name, parts in tensors.items() if family.inputs_first}
+    return {name: _turned(turn.get(name, ""), tensor) for name, tensor in theirs.items()}
 
 
 def _turned(own: str, array: np.ndarray) -> np.ndarray:
@@ -127,6 +143,7 @@ def _shapes(arch: Architecture, outputs: int) -> dict[str, tuple[int, ...]]:
 
     shapes = {name: leaf.shape for name, leaf in jax.eval_shape(initial, jax.random.key(0)).items()}
     shapes |= {name.replace("token_head", "transform"): shape for name, shape in shapes.items()}
-    for name, features in ("pooler", arch.width), ("next_sentence_head", 2), ("classifier", outputs):
+    dense = {"pooler": arch.width, "next_sentence_head": 2, "classifier": outputs}
+    for name, features in (dense | {"discriminator_head/dense": arch.width, "discriminator_head/out": 1}).items():
         shapes |= {f"{name}/kernel": (arch.width, features), f"{name}/bias": (features,)}
     return shapes

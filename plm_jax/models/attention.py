@@ -11,15 +11,18 @@ from plm_jax.models.layers import dropout
 
 Kernel = Literal["xla", "cudnn", "splash"]
 Heads = Float[Array, "B L N H"]
+Cached = Float[Array, "B N keys H"]
 
 
-def visibility(segments: Int[Array, "B L"], reach: int | None) -> Bool[Array, "B L L"]:
+def visibility(segments: Int[Array, "B L"], reach: int | None, causal: bool = False) -> Bool[Array, "B L L"]:
     """Padding is a segment like any other, so every token sees at least itself and no softmax is empty."""
-    visible = segments[:, :, None] == segments[:, None, :]
-    if reach is not None:
-        index = jnp.arange(segments.shape[1])
-        visible &= jnp.abs(index[:, None] - index) <= reach
-    return visible
+    index = jnp.arange(segments.shape[1])
+    return (segments[:, :, None] == segments[:, None, :]) & _near(index[:, None] - index, reach, causal)
+
+
+def _near(distances: Array, reach: int | None, causal: bool) -> Array | bool:
+    """`distances` count back from a query to a key."""
+    return (reach is None or jnp.abs(distances) <= reach) & (not causal or distances >= 0)
 
 
 def rotate(x: Heads, positions: Int[Array, "B L"], theta: float) -> Heads:
@@ -41,16 +44,31 @@ def attend(
     kernel: Kernel,
     rate: float = 0,
     seeds: UInt32[Array, "B L"] | None = None,
+    causal: bool = False,
 ) -> Heads:
     assert kernel == "xla" or seeds is None or rate == 0, "a fused kernel could not replay our dropout"
     if kernel == "splash":
         from plm_jax.models import splash  # Pallas is slow to import
 
-        return splash.attend(query, key, value, segments, reach)
-    visible = visibility(segments, reach)
+        return splash.attend(query, key, value, segments, reach, causal)
+    visible = visibility(segments, reach, causal)
     if kernel == "cudnn":
         return jax.nn.dot_product_attention(query, key, value, mask=visible[:, None], implementation="cudnn")
-    query, key, value = (x.transpose(0, 2, 1, 3) for x in (query * query.shape[-1] ** -0.5, key, value))
+    return _plain(query, key.transpose(0, 2, 1, 3), value.transpose(0, 2, 1, 3), visible, rate, seeds)
+
+
+def attend_to_cache(
+    query: Heads, keys: Cached, values: Cached, positions: Int[Array, "B L"], reach: int | None
+) -> Heads:
+    return _plain(
+        query, keys, values, jnp.asarray(_near(positions[..., None] - jnp.arange(keys.shape[2]), reach, True))
+    )
+
+
+def _plain(
+    query: Heads, key: Cached, value: Cached, visible: Array, rate: float = 0, seeds: Array | None = None
+) -> Heads:
+    query = (query * query.shape[-1] ** -0.5).transpose(0, 2, 1, 3)
     scores = jnp.einsum("bnqh,bnkh->bnqk", query, key).astype(jnp.float32)
     weights = jax.nn.softmax(jnp.where(visible[:, None], scores, jnp.finfo(jnp.float32).min))
     if seeds is not None:

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from plm_jax.models.architecture import Architecture
 from plm_jax.models.layers import Dense, gelu
+from plm_jax.models.softmax import logits_of
 from plm_jax.models.transformer import Compute, Ids, Vectors, norm
 
 
@@ -39,6 +40,13 @@ class TokenHead(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "B K D"], words: Float[Array, "V D"]) -> Float[Array, "B K V"]:
         hidden = _transformed(x, words.shape[1], self.arch, self.compute)
-        logits = jnp.einsum("td,vd->tv", hidden.reshape(-1, words.shape[1]), words.astype(hidden.dtype))
         bias = self.param("bias", nn.initializers.zeros, (words.shape[0],))
-        return (logits.astype(jnp.float32) + bias).reshape(*x.shape[:-1], -1)
+        return logits_of(hidden.reshape(-1, words.shape[1]), words, bias).reshape(*x.shape[:-1], -1)
+
+
+class DiscriminatorHead(nn.Module):
+    """ELECTRA's: for each token, the log odds that it was replaced."""
+
+    @nn.compact
+    def __call__(self, x: Vectors) -> Float[Array, "B L"]:
+        return Dense(1, True, name="out")(gelu(Dense(x.shape[-1], True, name="dense")(x)).astype(jnp.float32))[..., 0]

@@ -17,19 +17,22 @@ class Dense(nn.Module):
     features: int
     bias: bool
     kernel_init: nn.initializers.Initializer = INIT
+    bias_init: nn.initializers.Initializer = nn.initializers.zeros
 
     @nn.compact
     def __call__(self, x: Float[Array, "... in"]) -> Float[Array, "... out"]:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         y = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)
         if self.bias:
-            y = (y + self.param("bias", nn.initializers.zeros, (self.features,))).astype(x.dtype)
+            y = (y + self.param("bias", self.bias_init, (self.features,))).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.features)
 
 
-def gelu(x: Float[Array, "..."]) -> Float[Array, "..."]:
+def gelu(x: Float[Array, "..."], by_tanh: bool = False) -> Float[Array, "..."]:
     """The exact form. Through `erf` it is twice as fast on a CPU as `jax.nn.gelu`, which goes through `erfc`."""
     wide = x.astype(jnp.float32)
+    if by_tanh:  # GPT's approximation
+        return jax.nn.gelu(wide).astype(x.dtype)
     return (0.5 * wide * (1 + jax.lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
 
 

@@ -9,11 +9,14 @@ _LANES = 128  # every block of keys is a multiple of this
 Heads = Float[Array, "B L N H"]
 
 
-def attend(query: Heads, key: Heads, value: Heads, segments: Int[Array, "B L"], reach: int | None) -> Heads:
+def attend(
+    query: Heads, key: Heads, value: Heads, segments: Int[Array, "B L"], reach: int | None, causal: bool
+) -> Heads:
     _, length, heads, width = query.shape
     padded = -(-length // _LANES) * _LANES
     block = next(size for size in (512, 384, 256, _LANES) if padded % size == 0)
-    mask = splash.FullMask((padded, padded)) if reach is None else splash.LocalMask((padded, padded), (reach, reach), 0)
+    sides = reach, 0 if causal else reach
+    mask = splash.FullMask((padded, padded)) if sides == (None, None) else splash.LocalMask((padded, padded), sides, 0)
     blocks = splash.BlockSizes(block, block, block_q_dkv=block, block_kv_dkv=block, use_fused_bwd_kernel=True)
     with jax.ensure_compile_time_eval():
         kernel = splash.make_splash_mha_single_device(splash.MultiHeadMask([mask] * heads), block_sizes=blocks)

@@ -1,19 +1,21 @@
-"""The one transformer. Its classic setting is BERT's and RoBERTa's; its modern one has ModernBERT's layout.
+"""The one transformer. Its classic setting is BERT's and RoBERTa's; its modern one has ModernBERT's layout; with
+`causal` it is a decoder.
 
 Rows are packed: `segments` numbers the documents of a row from 1, with 0 for padding. `seeds` holds a seed for each
 token and turns dropout on; without it the network is deterministic.
 """
 
 import dataclasses
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from plm_jax.hashing import fold
 from plm_jax.models.architecture import Architecture
-from plm_jax.models.attention import Kernel, attend, rotate
+from plm_jax.models.attention import Kernel, attend, attend_to_cache, rotate
 from plm_jax.models.layers import INIT, Dense, dropout, gelu
 
 Ids = Int[Array, "B L"]
@@ -41,6 +43,11 @@ def positions_within(segments: Ids) -> Ids:
     return index - jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, axis=1), index, 0), axis=1)
 
 
+def continues(segments: Ids) -> Bool[Array, "B L"]:
+    """Where the next token is of the same document."""
+    return (segments > 0) & (segments == jnp.pad(segments[:, 1:], ((0, 0), (0, 1))))
+
+
 def pick(x: Array, picked: Picked) -> Array:
     return jax.vmap(lambda row, where: row[where])(x, picked)
 
@@ -51,9 +58,9 @@ class Embeddings(nn.Module):
 
     def setup(self) -> None:
         arch = self.arch
-        self.words = nn.Embed(arch.vocab_size, arch.width, embedding_init=INIT)
-        self.positions = nn.Embed(arch.position_offset + arch.max_positions, arch.width, embedding_init=INIT)
-        self.types = nn.Embed(arch.token_types, arch.width, embedding_init=INIT)
+        self.words = nn.Embed(arch.vocab_size, arch.table_width, embedding_init=INIT)
+        self.positions = nn.Embed(arch.position_offset + arch.max_positions, arch.table_width, embedding_init=INIT)
+        self.types = nn.Embed(arch.token_types, arch.table_width, embedding_init=INIT)
         self.norm = norm(arch, self.compute, "norm")
 
     def __call__(self, ids: Ids, positions: Ids, types: Ids | None, seeds: Seeds | None) -> Vectors:
@@ -62,7 +69,8 @@ class Embeddings(nn.Module):
             x += self.positions(self.arch.position_offset + positions)
         if self.arch.token_types:
             x += self.types.embedding[0] if types is None or self.arch.token_types == 1 else self.types(types)
-        return dropout(self.norm(x), self.arch.dropout, seeds, "embeddings")
+        x = self.norm(x) if self.arch.embedding_norm else x.astype(self.compute.dtype)
+        return dropout(x, self.arch.dropout, seeds, "embeddings")
 
 
 class Attention(nn.Module):
@@ -81,9 +89,26 @@ class Attention(nn.Module):
         if arch.positions == "rotary":
             theta = arch.local_rope_theta if reach and arch.local_rope_theta else arch.rope_theta
             query, key = rotate(query, positions, theta), rotate(key, positions, theta)
-        mixed = attend(query, key, value, segments, reach, self.compute.attention, arch.attention_dropout, seeds)
+        if self.has_variable("cache", "keys"):
+            keys, values = (self._cached(name, new, positions) for name, new in (("keys", key), ("values", value)))
+            mixed = attend_to_cache(query, keys, values, positions, reach)
+        else:
+            kernel, rate = self.compute.attention, arch.attention_dropout
+            mixed = attend(query, key, value, segments, reach, kernel, rate, seeds, arch.causal)
         mixed = mixed.reshape(x.shape)
         return Dense(arch.width, arch.bias, name="out")(mixed if picked is None else pick(mixed, picked))
+
+    def _cached(self, name: str, new: Array, positions: Ids) -> Array:
+        whole: Array = self.get_variable("cache", name)
+        whole = jax.lax.dynamic_update_slice_in_dim(whole, new.transpose(0, 2, 1, 3), positions[0, 0], axis=2)
+        self.put_variable("cache", name, whole)
+        return whole
+
+
+def empty_cache(arch: Architecture, compute: Compute, length: int) -> dict[str, Any]:
+    """An `Encoder`'s `cache` collection, for the keys and values of one text."""
+    empty = jnp.zeros((1, arch.heads, length, arch.width // arch.heads), compute.dtype)
+    return {"transformer": {f"layer_{n}": {"attention": {"keys": empty, "values": empty}} for n in range(arch.layers)}}
 
 
 class Mlp(nn.Module):
@@ -92,7 +117,7 @@ class Mlp(nn.Module):
     @nn.compact
     def __call__(self, x: Vectors) -> Vectors:
         arch = self.arch
-        hidden = gelu(Dense(arch.mlp_width, arch.bias, name="up")(x))
+        hidden = gelu(Dense(arch.mlp_width, arch.bias, name="up")(x), arch.tanh_gelu)
         if arch.gated:
             hidden *= Dense(arch.mlp_width, arch.bias, name="gate")(x)
         return Dense(arch.width, arch.bias, name="down")(hidden)
@@ -110,10 +135,8 @@ class Block(nn.Module):
         attention, mlp = Attention(arch, self.compute, self.layer, name="attention"), Mlp(arch, name="mlp")
         seeds = None if seeds is None else fold(seeds, self.layer)
 
-        # The first layer's input comes straight from the embeddings' norm.
-        attended = attention(
-            attention_norm(x) if arch.pre_norm and self.layer else x, segments, positions, seeds, picked
-        )
+        is_normed = not arch.pre_norm or (arch.embedding_norm and self.layer == 0)
+        attended = attention(x if is_normed else attention_norm(x), segments, positions, seeds, picked)
         if picked is not None:
             x, seeds = pick(x, picked), None if seeds is None else pick(seeds, picked)
         x += dropout(attended, arch.dropout, seeds, "attention")
@@ -146,6 +169,7 @@ class Encoder(nn.Module):
 
     def setup(self) -> None:
         self.embeddings = Embeddings(self.arch, self.compute)
+        self.embedding_projection = Dense(self.arch.width, self.arch.bias)
         self.transformer = Transformer(self.arch, self.compute)
 
     def __call__(
@@ -156,6 +180,12 @@ class Encoder(nn.Module):
         types: Ids | None = None,
         seeds: Seeds | None = None,
         picked: Picked | None = None,
+        positions: Ids | None = None,
+        embeddings: Embeddings | None = None,  # another network's, in place of its own
     ) -> Vectors:
-        positions = positions_within(segments) * (segments > 0)  # padding may outrun the table of positions
-        return self.transformer(self.embeddings(ids, positions, types, seeds), segments, positions, seeds, picked)
+        if positions is None:
+            positions = positions_within(segments) * (segments > 0)  # padding may outrun the table of positions
+        x = (embeddings or self.embeddings)(ids, positions, types, seeds)
+        return self.transformer(
+            self.embedding_projection(x) if self.arch.embedding_width else x, segments, positions, seeds, picked
+        )

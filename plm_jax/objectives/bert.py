@@ -1,15 +1,16 @@
 """BERT (Devlin et al. 2019, arXiv 1810.04805): masked tokens plus next-sentence prediction, the two losses summed.
 
 An example is `[CLS] A [SEP] B [SEP]`. Half of the time B follows A (label 0), and otherwise it comes from another
-document (label 1). docs/training.md lists the departures from the reference.
+document (label 1). docs/methods.md lists the departures from the reference.
 """
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from plm_jax.data.batches import Stream
 from plm_jax.data.corpus import Corpus
@@ -23,6 +24,14 @@ from plm_jax.settings import Settings, Share
 
 class BertSettings(MaskSettings):
     short_share: Share = 0.1  # of pairs that aim at a random length, as fine-tuning inputs are often short
+
+
+def relation_terms(name: str, logits: Float[Array, "B K relations"], pairs: Mapping[str, Array]) -> Terms:
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), pairs["labels"])
+    return {
+        name: Term.over(losses, pairs["present"]),
+        f"{name}_accuracy": Term.over(logits.argmax(axis=-1) == pairs["labels"], pairs["present"], weight=0),
+    }
 
 
 @register("bert")
@@ -57,9 +66,5 @@ class Bert(MaskedTokens):
         )
         firsts, chosen = jnp.split(vectors, [examples.most], axis=1)
 
-        logits = self.next_sentence_head(jnp.tanh(self.pooler(firsts))).astype(jnp.float32)
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, pairs["labels"])
-        return self.token_terms(chosen, masked, train=train) | {
-            "nsp": Term.over(losses, pairs["present"]),
-            "nsp_accuracy": Term.over(logits.argmax(axis=-1) == pairs["labels"], pairs["present"], weight=0),
-        }
+        logits = self.next_sentence_head(jnp.tanh(self.pooler(firsts)))
+        return self.token_terms(chosen, masked, train=train) | relation_terms("nsp", logits, pairs)

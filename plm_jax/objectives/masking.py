@@ -45,6 +45,11 @@ class Examples:
         return fold(self.seeds, purpose, positions_within(self.numbers))
 
 
+def put(rows: Array, picked: Picked, used: Bool[Array, "B K"], values: Array | bool) -> Array:
+    places = jnp.where(used, picked, rows.shape[1])
+    return rows.at[jnp.arange(len(rows))[:, None], places].set(values, mode="drop")
+
+
 def mask_tokens(
     ids: Ids,
     examples: Examples,
@@ -57,21 +62,18 @@ def mask_tokens(
 ) -> Masked:
     """Chooses `rate` of each example's ordinary tokens, singly or as whole words, and masks, replaces or keeps each."""
     ordinary = ~jnp.isin(ids, np.array(vocabulary.special))
-    picked, used = _choose(ordinary, word_starts, examples, rate)
+    picked, used = choose(ordinary, word_starts, examples, rate)
     targets = pick(ids, picked)
 
     seeds = pick(examples.token_seeds("fate"), picked)
     fate = uniform(seeds)
     ordinary_ids = np.setdiff1d(np.arange(vocabulary.size, dtype=np.int32), vocabulary.special)
     substitutes = jnp.asarray(ordinary_ids)[fold(seeds, "substitute") % len(ordinary_ids)]
-    shown = jnp.select(
-        [~used, fate < mask_share, fate < mask_share + random_share], [targets, vocabulary.mask, substitutes], targets
-    )
-    corrupted = jax.vmap(lambda row, where, new: row.at[where].set(new))(ids, picked, shown)
-    return Masked(corrupted, picked, used, targets)
+    shown = jnp.select([fate < mask_share, fate < mask_share + random_share], [vocabulary.mask, substitutes], targets)
+    return Masked(put(ids, picked, used, shown), picked, used, targets)
 
 
-def _choose(ordinary: Flags, word_starts: Flags | None, examples: Examples, rate: float) -> tuple[Picked, Array]:
+def choose(ordinary: Flags, word_starts: Flags | None, examples: Examples, rate: float) -> tuple[Picked, Array]:
     """Shuffles each example's words, and takes them from the front until its share is reached.
 
     The word that straddles the share is taken with the probability of its part inside, which keeps the expected

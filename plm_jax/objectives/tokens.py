@@ -1,13 +1,16 @@
 """The masked-token piece, which every encoder objective builds on."""
 
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 import flax.linen as nn
 import optax
 import pydantic
 from jaxtyping import Array, Float
 
+from plm_jax.data.tokenizer import Vocabulary
+from plm_jax.errors import UserError
+from plm_jax.models.architecture import Architecture, Network
 from plm_jax.models.heads import TokenHead
 from plm_jax.models.transformer import Encoder, Ids, Picked
 from plm_jax.objective import Objective, Term, Terms
@@ -28,8 +31,29 @@ class MaskSettings(Settings):
         return self
 
 
+def masked_terms(logits: Float[Array, "B K V"], masked: Masked, *, train: bool, name: str = "mlm") -> Terms:
+    terms = {name: Term.over(optax.softmax_cross_entropy_with_integer_labels(logits, masked.targets), masked.used)}
+    if not train:
+        right = logits.argmax(axis=-1) == masked.targets
+        terms["accuracy" if name == "mlm" else f"{name}_accuracy"] = Term.over(right, masked.used, weight=0)
+    return terms
+
+
+def token_head_weights(arch: Architecture) -> int:
+    """In the matrices that a predicted token passes through."""
+    return arch.table_width * (arch.width + arch.vocab_size)
+
+
 class MaskedTokens(Objective):
     """An encoder with a token head. Its term is the cross-entropy of the chosen tokens."""
+
+    network: ClassVar[Network | None] = "an encoder"
+
+    @classmethod
+    def check(cls, arch: Architecture, vocabulary: Vocabulary | None) -> None:
+        super().check(arch, vocabulary)
+        if vocabulary and vocabulary.mask == vocabulary.pad:
+            raise UserError("The tokenizer is a decoder's. Masked-token models need [PAD], [CLS], [SEP] and [MASK].")
 
     def setup(self) -> None:
         self.backbone = Encoder(self.arch, self.compute)
@@ -38,12 +62,11 @@ class MaskedTokens(Objective):
     @nn.nowrap
     def parameters(self) -> int:
         arch = self.arch
-        return arch.parameters + arch.width * (arch.width + 1 + 2 * arch.bias) + arch.vocab_size
+        return arch.parameters + arch.table_width * (arch.width + 1 + 2 * arch.bias) + arch.vocab_size
 
     @nn.nowrap
     def flops(self, row_tokens: int) -> float:
-        head = self.arch.width * (self.arch.width + self.arch.vocab_size)
-        return super().flops(row_tokens) + 6 * self.settings.mask_rate * head
+        return super().flops(row_tokens) + 6 * self.settings.mask_rate * token_head_weights(self.arch)
 
     def mask(self, fields: Mapping[str, Array], examples: Examples, *, train: bool) -> Masked:
         settings = self.settings_for(train=train)
@@ -57,12 +80,10 @@ class MaskedTokens(Objective):
             random_share=settings.random_share,
         )
 
-    def token_terms(self, vectors: Float[Array, "B K D"], masked: Masked, *, train: bool) -> Terms:
-        logits = self.token_head(vectors, self.backbone.embeddings.words.embedding)
-        terms = {"mlm": Term.over(optax.softmax_cross_entropy_with_integer_labels(logits, masked.targets), masked.used)}
-        if not train:
-            terms["accuracy"] = Term.over(logits.argmax(axis=-1) == masked.targets, masked.used, weight=0)
-        return terms
+    def token_terms(self, vectors: Float[Array, "B K D"], masked: Masked, *, train: bool, name: str = "mlm") -> Terms:
+        return masked_terms(
+            self.token_head(vectors, self.backbone.embeddings.words.embedding), masked, train=train, name=name
+        )
 
     def token_logits(self, ids: Ids, segments: Ids, picked: Picked, types: Ids | None = None) -> Float[Array, "B K V"]:
         vectors = self.backbone(ids, segments, types=types, picked=picked)

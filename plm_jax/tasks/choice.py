@@ -9,6 +9,7 @@ import string
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -26,13 +27,13 @@ from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.labels import key, label_name
 from plm_jax.tasks.pieces import Piece, fitted
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, softmax
+from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings, softmax
 
 _COLUMNS = ("label answer answerkey answerrightending correct 答案",)
 _JOINED = ("premise question", "context question", "article question", "passage question", "startphrase", "sent1 sent2")
 
 
-class ChoiceSettings(Settings):
+class ChoiceSettings(TaskSettings):
     numbering: Literal["0", "1", "A", "text"] | None = None
     metric: Literal["accuracy", "loss"] = "accuracy"
 
@@ -113,7 +114,7 @@ class Choice(Task):
             pieces.append([Piece(fields, facts, any(truncated for _, truncated in pairs))])
         return pieces
 
-    def logits(self, fields: DeviceFields, *, train: bool) -> Float[Array, "B K choices"]:
+    def logits(self, fields: DeviceFields, *, train: bool, aside: Terms | None = None) -> Float[Array, "B K choices"]:
         rows, _, choices = fields["ids"].shape
         by_choice = {
             "ids": fields["ids"],
@@ -122,8 +123,9 @@ class Choice(Task):
             "seeds": fold(fields["seeds"][..., None], jnp.arange(choices)),
             "starts": fields["starts"][..., None].repeat(choices, axis=-1),
         }
-        as_rows = {name: array.swapaxes(1, 2).reshape(rows * choices, -1) for name, array in by_choice.items()}
-        logits = super().logits(as_rows, train=train).reshape(rows, choices, -1).swapaxes(1, 2)
+        by_choice |= {"spellings": fields["spellings"]} if self.arch.bilm else {}
+        as_rows = {name: jax.lax.collapse(array.swapaxes(1, 2), 0, 2) for name, array in by_choice.items()}
+        logits = super().logits(as_rows, train=train, aside=aside).reshape(rows, choices, -1).swapaxes(1, 2)
         return jnp.where(pick(fields["used"], fields["starts"]), logits, -1e9)
 
     def terms(self, logits: Array, fields: DeviceFields) -> Terms:

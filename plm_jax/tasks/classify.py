@@ -20,7 +20,7 @@ from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.labels import LabelNames, Labels, find_labels, key, label_name, tally
 from plm_jax.tasks.pieces import Piece
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, softmax, with_label
+from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings, softmax, with_label
 
 _COLUMNS = (
     "label labels",
@@ -42,10 +42,11 @@ _POSITIVE = _YES | {
 }
 
 
-class ClassifySettings(Settings):
+class ClassifySettings(TaskSettings):
     labels: LabelNames | None = None
     multi_label: bool | None = None
     pair: bool | None = None
+    symmetric: bool = False  # a decoder then reads a pair in both orders
     metric: Literal["accuracy", "f1", "macro_f1", "mcc", "loss"] | None = None
 
 

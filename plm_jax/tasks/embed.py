@@ -1,4 +1,4 @@
-"""A vector for each text, from any encoder. Nothing trains it; it is a task so that it runs like one."""
+"""A vector for each text or each word, from any model. Nothing trains these; they are tasks so as to run like one."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
@@ -10,14 +10,20 @@ from jaxtyping import Array, Float
 from plm_jax.data.columns import Needs
 from plm_jax.data.records import Record
 from plm_jax.models.heads import segment_means
+from plm_jax.objective import Terms
 from plm_jax.settings import Settings
 from plm_jax.tasks.pieces import Piece
+from plm_jax.tasks.tag import Tag
 from plm_jax.tasks.task import DeviceFields, Prediction, Task
 
 
 class EmbedSettings(Settings):
-    pooling: Literal["mean", "cls"] = "mean"
+    pooling: Literal["mean", "cls", "words"] = "mean"
     normalize: bool = False
+
+
+def _scaled(x: Array, settings: EmbedSettings) -> Array:
+    return x / jnp.linalg.norm(x, axis=-1, keepdims=True).clip(1e-12) if settings.normalize else x
 
 
 class Embed(Task):
@@ -27,15 +33,38 @@ class Embed(Task):
     def needs(cls, settings: Any) -> Needs:
         return Needs(("label",), pair=False)
 
-    def logits(self, fields: DeviceFields, *, train: bool) -> Float[Array, "B K D"]:
-        ids, segments, starts = fields["ids"], fields["segments"], fields["starts"]
-        if self.settings.pooling == "cls":
-            x = self.backbone(ids, segments, picked=starts).astype(jnp.float32)
+    def logits(self, fields: DeviceFields, *, train: bool, aside: Terms | None = None) -> Float[Array, "B K D"]:
+        segments, starts = fields["segments"], fields["starts"]
+        if self.arch.bilm:
+            x = self.backbone(fields["spellings"], segments).astype(jnp.float32).mean(axis=0)
         else:
-            x = segment_means(self.backbone(ids, segments).astype(jnp.float32), segments, starts.shape[1])
-        return x / jnp.linalg.norm(x, axis=-1, keepdims=True).clip(1e-12) if self.settings.normalize else x
+            x = self.vectors(fields, None, starts if self.settings.pooling == "cls" else None).astype(jnp.float32)
+        x = x if self.settings.pooling == "cls" else segment_means(x, segments, starts.shape[1])
+        return _scaled(x, self.settings)
 
     def predict(
         self, records: Sequence[Record], pieces: list[list[Piece]], outputs: list[list[np.ndarray]]
     ) -> list[Prediction]:
         return [{"vector": own[0]} for own in outputs]
+
+
+class EmbedWords(Tag):
+    """[words, width] from each word's first token; from ELMo, [layers, words, width]."""
+
+    Settings: ClassVar[type[Settings]] = EmbedSettings
+
+    def logits(self, fields: DeviceFields, *, train: bool, aside: Terms | None = None) -> Float[Array, "B L ... D"]:
+        if self.arch.bilm:
+            x = jnp.moveaxis(self.backbone(fields["spellings"], fields["segments"]), 0, 2)
+        else:
+            x = self.vectors(fields, None)
+        return _scaled(x.astype(jnp.float32), self.settings)
+
+    def predict(
+        self, records: Sequence[Record], pieces: list[list[Piece]], outputs: list[list[np.ndarray]]
+    ) -> list[Prediction]:
+        by_word = (
+            np.concatenate([x[piece.note] for piece, x in zip(*own, strict=True)])
+            for own in zip(pieces, outputs, strict=True)
+        )
+        return [{"vector": np.moveaxis(vectors, 0, -2)} for vectors in by_word]

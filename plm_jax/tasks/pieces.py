@@ -44,9 +44,8 @@ def room(vocabulary: Vocabulary, seq_len: int, *, pair: bool) -> int:
 def framed(vocabulary: Vocabulary, first: Tokens, second: Tokens | None = None) -> Fields:
     """`[CLS] first [SEP]`, and then `second [SEP]` with token type 1."""
     rest = [] if second is None else [vocabulary.sep] * (vocabulary.pair_separators - 1) + second.tolist()
-    ids = np.array(
-        [vocabulary.cls, *first.tolist(), vocabulary.sep, *rest, *[vocabulary.sep] * (second is not None)], "i4"
-    )
+    between = [] if second is None else [vocabulary.delimiter or vocabulary.sep]
+    ids = np.array([vocabulary.cls, *first.tolist(), *between, *rest, vocabulary.sep], "i4")
     return {"ids": ids, "types": (np.arange(len(ids)) > len(first) + 1).astype(np.int8)}
 
 

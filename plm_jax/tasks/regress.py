@@ -15,16 +15,17 @@ from plm_jax.errors import UserError
 from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.pieces import Piece
-from plm_jax.tasks.task import DeviceFields, Head, Prediction, Section, Task, with_label
+from plm_jax.tasks.task import DeviceFields, Head, Prediction, Section, Task, TaskSettings, with_label
 from plm_jax.transfer import Weights
 
 _COLUMNS = ("label labels score", "value target rating stars similarity similarityscore relatednessscore y 分数 评分")
 
 
-class RegressSettings(Settings):
+class RegressSettings(TaskSettings):
     mean: float | None = None
     scale: pydantic.PositiveFloat | None = None
     pair: bool | None = None
+    symmetric: bool = True  # a decoder then reads a pair in both orders
     metric: Literal["pearson", "spearman", "rmse", "loss"] = "loss"
 
 

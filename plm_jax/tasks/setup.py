@@ -10,6 +10,7 @@ from plm_jax.data.dataset import Dataset, Read, check_training_files, hold_out
 from plm_jax.data.records import Record, open_tables
 from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.errors import UserError
+from plm_jax.models.architecture import Architecture
 from plm_jax.settings import Config, Source
 from plm_jax.tasks.task import Section, Task
 
@@ -53,13 +54,14 @@ def fitted_settings(kind: type[Task], settings: Any, dataset: Dataset, config: C
     return settings.model_copy(update={key: value for key, value in found.items() if getattr(settings, key) is None})
 
 
-def with_defaults(config: Config, given: Container[str], width: int, epoch: float) -> Config:
+def with_defaults(config: Config, given: Container[str], arch: Architecture, epoch: float) -> Config:
     """The length, the rate and the evaluations, where no preset or user gave them. `epoch` counts examples."""
     epoch /= config.batch_size
     if not (config.steps or config.epochs):  # three epochs of a small file are too few updates for a new head
         config = config.model_copy(update={"steps": math.ceil(max(3 * epoch, min(300, 20 * epoch), 100))})
     if "optimizer.lr" not in given:  # 3e-5 at base size, and 1e-4 at half its width
-        rate = float(f"{min(1e-3, 3e-5 * (768 / width) ** 1.7):.1g}")
+        rate = float(f"{min(1e-3, 3e-5 * (768 / arch.width) ** 1.7):.1g}")
+        rate = 2e-3 if config.optimizer.frozen else min(1e-3, 20 * rate) if arch.bilm else rate
         config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"lr": rate})})
     if "eval.every" not in given:
         steps = config.steps or math.ceil((config.epochs or 0) * epoch)

@@ -26,14 +26,14 @@ from plm_jax.errors import UserError
 from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.pieces import Piece, framed, room
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, softmax, with_label
+from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings, softmax, with_label
 
 _PAIRS = ("text textpair", "question context", "question passage", "question paragraph", "question text", "问题 文章")
 _LONGEST_QUESTION = 64
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}\u3000-\u303f\uff01-\uff0f\uff1a-\uff1f]")
 
 
-class SpanSettings(Settings):
+class SpanSettings(TaskSettings):
     overlap: pydantic.NonNegativeInt = 128
     longest_answer: pydantic.PositiveInt | None = None
     unanswerable: bool | None = None

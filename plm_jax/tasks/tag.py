@@ -23,7 +23,7 @@ from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.labels import LabelNames, Labels, find_labels, label_name, tally
 from plm_jax.tasks.pieces import Piece, framed, room
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task
+from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings
 
 _COLUMNS = ("label labels tag tags nertags nertag ner 标签", "upos pos postags")
 _WORDS = ("tokens words token word form", "text", "sentence 文本")
@@ -31,7 +31,7 @@ _ENTITY_TAG = re.compile(r"([BIESMLU])(?:[-_](.+))?|O", re.IGNORECASE)
 _PREFIXES = {"M": "I", "L": "E", "U": "S"}  # BMES and BILOU, in the letters that seqeval reads
 
 
-class TagSettings(Settings):
+class TagSettings(TaskSettings):
     labels: LabelNames | None = None
     metric: Literal["f1", "accuracy", "loss"] | None = None
 
@@ -87,7 +87,7 @@ class Tag(Task):
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer, seq_len: int) -> list[list[Piece]]:
         vocabulary, labels, free = (
             self.vocabulary,
-            Labels(self.settings.labels),
+            Labels(getattr(self.settings, "labels", ())),
             room(self.vocabulary, seq_len, pair=False),
         )
         sentences = [_words(record) for record in records]

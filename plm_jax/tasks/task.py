@@ -1,11 +1,14 @@
 """What a task is: an objective that reads labelled records, and turns its outputs into predictions and scores."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import pydantic
 from jaxtyping import Array, Float
 
 from plm_jax.console import say
@@ -14,11 +17,16 @@ from plm_jax.data.columns import Needs
 from plm_jax.data.dataset import same_input
 from plm_jax.data.records import Record
 from plm_jax.data.tokenizer import Tokenizer
+from plm_jax.data.word_tokenizer import WordTokenizer
+from plm_jax.hashing import fold
+from plm_jax.models.bilm import BiLm, Mix
 from plm_jax.models.heads import Transform, segment_means
-from plm_jax.models.layers import Dense, dropout
-from plm_jax.models.transformer import Encoder, pick
-from plm_jax.objective import Batch, Objective, Terms
+from plm_jax.models.layers import Dense, dropout, gelu
+from plm_jax.models.transformer import Encoder, Ids, Picked, Seeds, continues, pick, positions_within
+from plm_jax.objective import Batch, Objective, Term, Terms
+from plm_jax.objectives.gpt import summed_token_loss
 from plm_jax.objectives.masking import Examples
+from plm_jax.settings import Settings
 from plm_jax.tasks.labels import Labels, are_same
 from plm_jax.tasks.pieces import Piece, fitted, training_stream
 from plm_jax.transfer import Weights, with_some_words
@@ -27,6 +35,11 @@ Prediction = dict[str, Any]
 DeviceFields = Mapping[str, Array]
 Head = tuple[np.ndarray, np.ndarray]  # kernel and bias
 Section = Mapping[str, Any]  # a config's `objective`
+_ACTIVATIONS: dict[str, Any] = {"tanh": jnp.tanh, "relu": jax.nn.relu, "gelu": gelu}
+
+
+class TaskSettings(Settings):
+    lm_weight: pydantic.NonNegativeFloat = 0.5  # of a decoder's language-model loss on the task's inputs
 
 
 class Task(Objective):
@@ -64,6 +77,13 @@ class Task(Objective):
         return same_input(record)
 
     # On the host.
+
+    def pieces(self, records: Sequence[Record], tokenizer: Tokenizer, seq_len: int) -> list[list[Piece]]:
+        encoded = self.encode(records, tokenizer, seq_len)
+        if isinstance(tokenizer, WordTokenizer):
+            for piece in itertools.chain.from_iterable(encoded):
+                piece.fields["spellings"] = tokenizer.spellings(piece.fields["ids"])
+        return encoded
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer, seq_len: int) -> list[list[Piece]]:
         firsts = tokenizer.encode_texts([record.text for record in records])
@@ -103,6 +123,8 @@ class Task(Objective):
         """With a word table of only the ids that occur. No gradient would reach the others, yet updating them can
         take a third of a step, and most of the optimizer's memory.
         """
+        if self.arch.network != "an encoder":  # a decoder predicts through its whole table, and a biLM has none
+            return self
         ids = np.unique(np.concatenate([piece.fields["ids"].ravel() for own in encoded for piece in own]))
         arch = dataclasses.replace(self.arch, vocab_size=len(ids))
         return self.clone(arch=arch, word_ids=ids.astype(np.int32).tobytes())
@@ -117,7 +139,7 @@ class Task(Objective):
                 say("The starting model's classifier is for another task, other labels or other values, and is left.")
         if self.word_ids:
             weights = with_some_words(weights, np.frombuffer(self.word_ids, np.int32))
-        if self.arch.pre_norm:  # ModernBERT's heads share this part
+        if self._transforms and not self.arch.embedding_width:  # ModernBERT's heads share this part
             shared = (key for key in weights if key.startswith(("token_head/dense", "token_head/norm")))
             weights = {key.replace("token_head", "transform"): weights[key] for key in shared} | weights
         return weights
@@ -143,35 +165,85 @@ class Task(Objective):
         return 1
 
     def setup(self) -> None:
-        self.backbone = Encoder(self.arch, self.compute)
+        self.backbone: Any = (BiLm if self.arch.bilm else Encoder)(self.arch, self.compute)
+        self.mix = Mix()
         self.transform = Transform(self.arch, self.compute)
         self.pooler = Dense(self.arch.width, bias=True)
         self.classifier = Dense(self.outputs, bias=True)
 
     def __call__(self, batch: Batch, *, train: bool, progress: Array) -> Terms:
-        return self.terms(self.logits(batch["examples"], train=train), batch["examples"])
+        aside: Terms = {}
+        return self.terms(self.logits(batch["examples"], train=train, aside=aside), batch["examples"]) | aside
 
-    def logits(self, fields: DeviceFields, *, train: bool) -> Float[Array, "B L_or_K outputs"]:
-        arch, segments, starts = self.arch, fields["segments"], fields["starts"]
-        seeds = Examples.packed(fields["seeds"], segments).token_seeds("dropout") if train else None
-        takes_first = not self.per_token and not (arch.pre_norm and arch.mean_pooling)
-        picked = starts if takes_first else None
+    def logits(
+        self, fields: DeviceFields, *, train: bool, aside: Terms | None = None
+    ) -> Float[Array, "B L_or_K outputs"]:
+        """`aside` gains the terms that need the tokens' vectors."""
+        arch, starts = self.arch, fields["starts"]
+        seeds = Examples.packed(fields["seeds"], fields["segments"]).token_seeds("dropout") if train else None
+        if arch.causal:
+            x = self._decoded(fields, seeds, aside)
+        elif self.per_token or (self._transforms and arch.mean_pooling):
+            x = self.vectors(fields, seeds)
+            x = x if self.per_token else segment_means(x, fields["segments"], starts.shape[1])
+        else:
+            x = self.vectors(fields, seeds, starts)
+        if self._transforms:
+            x = self.transform(x)
+        elif not self.per_token and not arch.causal:
+            x = _ACTIVATIONS[arch.pooler_activation](self.pooler(x).astype(jnp.float32))
+        seeds = seeds if seeds is None or self.per_token else pick(seeds, starts)
+        return self.classifier(dropout(x.astype(jnp.float32), arch.dropout, seeds, "classifier"))
+
+    @property
+    def _transforms(self) -> bool:
+        return self.arch.style in ("modern", "elmo") and not self.arch.causal
+
+    def vectors(self, fields: DeviceFields, seeds: Seeds | None, picked: Picked | None = None) -> Array:
+        if self.arch.bilm:
+            x = self.mix(self.backbone(fields["spellings"], fields["segments"], seeds=seeds))
+            return x if picked is None else pick(x, picked)
         ids = fields["ids"]
         if self.word_ids:
             ids = jnp.searchsorted(np.frombuffer(self.word_ids, np.int32), ids)
-        x = self.backbone(ids, segments, types=fields["types"], seeds=seeds, picked=picked)
-        if not self.per_token:
-            x = x if takes_first else segment_means(x, segments, starts.shape[1])
-            seeds = None if seeds is None else pick(seeds, starts)
-        if arch.pre_norm:
-            x = self.transform(x)
-        elif not self.per_token:
-            x = self.pooler(x).astype(jnp.float32)
-            x = jnp.tanh(x) if arch.pooler_activation == "tanh" else jnp.maximum(x, 0)
-        return self.classifier(dropout(x.astype(jnp.float32), arch.dropout, seeds, "classifier"))
+        return self.backbone(ids, fields["segments"], types=fields["types"], seeds=seeds, picked=picked)
+
+    def _decoded(self, fields: DeviceFields, seeds: Seeds | None, aside: Terms | None) -> Array:
+        """GPT's way: a text's vector is that of its last token. A symmetric pair adds those of both orders."""
+        segments, starts = fields["segments"], fields["starts"]
+        lengths = (segments[:, None] == jnp.arange(1, starts.shape[1] + 1)[:, None]).sum(axis=-1)
+        lasts, orders = None if self.per_token else starts + (lengths - 1).clip(0), [fields["ids"]]
+        if getattr(self.settings, "pair", False) and getattr(self.settings, "symmetric", False):
+            orders.append(other_order(fields["ids"], segments, fields["types"], starts))
+        weight = getattr(self.settings, "lm_weight", 0) if seeds is not None and aside is not None else 0
+        x, total = jnp.zeros((), self.compute.dtype), jnp.zeros(())
+        for number, ids in enumerate(orders):
+            own = self.vectors(
+                {**fields, "ids": ids}, None if seeds is None else fold(seeds, number), None if weight else lasts
+            )
+            if weight:  # a mean within each sequence, and then over sequences
+                shares = continues(segments) / (pick(lengths, (segments - 1).clip(0)) - 1).clip(1)
+                total += summed_token_loss(self.backbone, own, jnp.roll(ids, -1, axis=1), shares)
+            x += pick(own, lasts) if weight and lasts is not None else own
+        if weight and aside is not None:
+            aside["lm"] = Term(total, len(orders) * (lengths > 0).sum(dtype=jnp.float32), weight)
+        return x
 
     def terms(self, logits: Array, fields: DeviceFields) -> Terms:
         raise NotImplementedError
+
+
+def other_order(ids: Ids, segments: Ids, types: Ids, starts: Picked) -> Ids:
+    """`start B delimiter A extract` from `start A delimiter B extract`, in which B and what follows have type 1."""
+    members = segments[:, None] == jnp.arange(1, starts.shape[1] + 1)[:, None]
+    own = (segments - 1).clip(0)
+    first, second = (pick((members & (types == kind)[:, None]).sum(axis=-1), own) - 1 for kind in (0, 1))
+    place = positions_within(segments)
+    stays = (place == 0) | (place > first + second) | (segments == 0)
+    source = jnp.select(
+        [stays, place <= second, place == second + 1], [place, place + first, first], place - second - 1
+    )
+    return pick(ids, jnp.arange(ids.shape[1]) - place + source)
 
 
 def describe(encoded: list[list[Piece]], seq_len: int) -> str:
