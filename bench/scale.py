@@ -88,9 +88,8 @@ def main():
             first, heap, stopped = train(store, Path(folder, f"{name}-run"), 1)
             resumed, later_heap, _ = train(store, Path(folder, f"{name}-run"), stopped + 1)
             tokens = sum(shard.record["tokens"] for shard in Store(store).train)
-            print(
-                f"{tokens:>14,} tokens: first step {first:.1f} s, resumed {resumed:.1f} s, heap {heap:.0f}, {later_heap:.0f} MB"
-            )
+            times = f"first step {first:.1f} s, resumed {resumed:.1f} s"
+            print(f"{tokens:>14,} tokens: {times}, heap {heap:.0f} and {later_heap:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ python bench/survival.py TEXT [--kills 20]
 """
 
 import argparse
+import contextlib
 import random
 import subprocess
 import sys
@@ -25,6 +26,11 @@ def launch(text, run, steps):
     return subprocess.Popen(command, stderr=subprocess.DEVNULL)
 
 
+def is_host(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return "PLM_HOST" in process.environ()
+
+
 def kill_one(job, run, rng, during_save):
     """Returns whether a save was under way."""
 
@@ -42,7 +48,7 @@ def kill_one(job, run, rng, during_save):
         assert job.poll() is None, "the run ended before its last kill"
         time.sleep(0.002)
     time.sleep(during_save * rng.uniform(0, 0.1))
-    rng.choice([each for each in psutil.Process(job.pid).children() if "PLM_HOST" in each.environ()]).kill()
+    rng.choice([each for each in psutil.Process(job.pid).children() if is_host(each)]).kill()
     job.wait()
     return bool(saving())
 
@@ -52,7 +58,7 @@ def main():
     parser.add_argument("text")
     parser.add_argument("--kills", type=int, default=20)
     options, rng = parser.parse_args(), random.Random(0)
-    steps = 30 * options.kills
+    steps = 15 * options.kills
     with tempfile.TemporaryDirectory() as folder:
         unbroken, run = Path(folder, "unbroken"), Path(folder, "run")
         assert launch(options.text, unbroken, steps).wait() == 0

@@ -176,6 +176,14 @@ def test_a_save_that_fails_on_one_host_fails_the_job(long, tmp_path):
     assert RunFolder(tmp_path / "run").last_step() == 0
 
 
+def test_sigterm_before_the_first_step_ends_all_hosts(small, tmp_path):
+    job = Job("train", "fast", *arguments(small), f"out={tmp_path / 'run'}")
+    job.wait_for((tmp_path / "run/.lock").exists)
+    for host in job.hosts:
+        host.send_signal(signal.SIGTERM)
+    assert job.finish().statuses == [130, 130], job.errors
+
+
 def test_doctor_lists_every_host():
     output = Job("doctor", devices=2).succeed().output
     assert output[1] == ""

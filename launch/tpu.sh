@@ -92,9 +92,10 @@ pack() {
     .python-version README.md configs constraints.txt launch plm_jax pyproject.toml
 }
 
+# The job runs in plm/code, so what it wrote there stays.
 install() {
   tpu scp "$archive" "$name:plm.tgz" --worker=all --scp-flag=-oServerAliveInterval=30 &&
-    on_workers "rm -rf plm/installed plm/code && mkdir -p plm/code && tar -xzf plm.tgz -C plm/code && $worker install"
+    on_workers "rm -rf plm/installed plm/code/{configs,launch,plm_jax} && mkdir -p plm/code && tar -xzf plm.tgz -C plm/code && $worker install"
 }
 
 # Old statuses go first, so that a worker which misses the start cannot report one as this job's.

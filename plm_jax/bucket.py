@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from plm_jax.errors import UserError
+from plm_jax.errors import OutageError, UserError
 
 Result = TypeVar("Result")
 _URL = re.compile(r"([a-z][a-z0-9]+)://", re.IGNORECASE)
@@ -21,10 +21,12 @@ def name_of(path: Any) -> str:
     return os.fspath(path) if isinstance(path, os.PathLike) else str(path)
 
 
-def locate(name: str | os.PathLike[str]) -> Path:
+def locate(name: str | os.PathLike[str], *, pattern: bool = False) -> Path:
     """A URL gives a `UPath`, which has the methods of a `Path`."""
     if not (url := _URL.match(text := name_of(name))):
         return Path(text).expanduser()
+    if not pattern and re.search(r"[*?[]", text):  # any listing below it would take them as wildcards
+        raise UserError(f"{text}: in a bucket, *, ? and [ are wildcards. Choose a name without them.")
     return _root(url[1].lower(), bucket := text[url.end() :].partition("/")[0]) / text[url.end() + len(bucket) + 1 :]
 
 
@@ -39,7 +41,7 @@ def _root(scheme: str, bucket: str) -> Path:
         if not root.exists():
             raise FileNotFoundError("no such bucket")
     except Exception as error:  # the file system, its HTTP client and its credentials each have their own
-        raise UserError(
+        raise (OutageError if is_outage(error) else UserError)(
             f"{scheme}://{bucket} cannot be reached: {str(error)[:200]}\n"
             "Check the name, and that this machine's service account or default credentials may use it."
         ) from None
@@ -54,6 +56,16 @@ def _is_on_this_machine(scheme: str) -> bool:
         return hasattr(fsspec.get_filesystem_class(scheme), "local_path")
     except (ImportError, ValueError):
         return False
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Whether a bucket's client gave up on the network or the server. gcsfs and TensorStore retry for a while first."""
+    if error is None:
+        return False
+    library, code = type(error).__module__.partition(".")[0], getattr(error, "code", None)
+    is_servers = library == "gcsfs" and isinstance(code, int) and (code >= 500 or code == 429)
+    is_tensorstores = bool(re.match("(UNAVAILABLE|ABORTED): ", str(error))) and "gs://" in str(error)
+    return library == "aiohttp" or is_servers or is_tensorstores or is_outage(error.__cause__)
 
 
 def is_remote(path: Any) -> bool:
@@ -81,8 +93,10 @@ def files_below(path: Any) -> list[tuple[Path, int, int]]:
     found: dict[str, Any] = {}
     for name, facts in matches.items():
         found |= {name: facts} if facts["type"] == "file" else path.fs.find(name, detail=True)
-    files = sorted((name, facts) for name, facts in found.items() if not name.endswith("/"))
-    return [(locate(f"{path.protocol}://{n}"), f["size"], int(f["mtime"].timestamp() * 1e6)) for n, f in files]
+    files = [(name, found[name]) for name in sorted(found, key=Path) if not name.endswith("/")]  # in a disk's order
+    return [
+        (locate(f"{path.protocol}://{n}", pattern=True), f["size"], int(f["mtime"].timestamp() * 1e6)) for n, f in files
+    ]
 
 
 def download(path: Any, target: Path) -> None:

@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 from orbax.checkpoint import checkpoint_managers as policies
 
 from plm_jax import hosts
-from plm_jax.bucket import concurrently, for_orbax, is_remote
+from plm_jax.bucket import concurrently, for_orbax, is_outage, is_remote
 from plm_jax.errors import TrainingError, UserError
 from plm_jax.settings import CheckpointSettings
 from plm_jax.sharding import with_placement
@@ -87,6 +87,8 @@ def _reading(checkpoint: Path) -> Iterator[Any]:
         with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             yield checkpointer
     except Exception as error:  # Orbax and TensorStore raise many types
+        if is_outage(error):
+            raise
         raise UserError(
             f"{checkpoint} cannot be loaded: {str(error.__cause__ or error)[:300]}\n"
             "If it is damaged, move it out of the run folder, and the checkpoint before it will be used."
@@ -164,7 +166,7 @@ class Saver:
         """A save that some host can no longer finish is abandoned."""
         is_whole = False
         try:
-            if not (error and hosts.as_lost_host(error)):
+            if not (error and hosts.as_outage(error)):
                 if hosts.count() > 1:
                     self._wait()
                 with self._reporting():
@@ -181,7 +183,7 @@ class Saver:
         try:
             yield
         except Exception as error:
-            raise hosts.as_lost_host(error) or TrainingError(
+            raise hosts.as_outage(error) or TrainingError(
                 f"Saving a checkpoint in {self._folder} failed: {str(error)[:300]}\n"
                 "Earlier checkpoints are intact. Make room or mend the disk, and run the same command again."
             ) from error

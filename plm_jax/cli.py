@@ -15,7 +15,7 @@ import typer
 
 import plm_jax
 from plm_jax import heap
-from plm_jax.errors import LostHostError, TrainingError, UserError
+from plm_jax.errors import OutageError, TrainingError, UserError
 
 app = typer.Typer(
     help="Pre-train and fine-tune language models, and use them.",
@@ -192,7 +192,7 @@ def main() -> None:
     except UserError as error:
         _exit(2, f"error: {error}")
     except (TrainingError, OSError) as error:
-        _exit(75 if isinstance(error, LostHostError) else 1, f"error: {error}")  # sysexits.h: worth another try
+        _exit(75 if isinstance(error, OutageError) else 1, f"error: {error}")  # sysexits.h: worth another try
     except Exception:
         traceback.print_exc()
         _exit(1)

@@ -9,5 +9,5 @@ class TrainingError(Exception):
     """A run that started properly and cannot go on."""
 
 
-class LostHostError(TrainingError):
-    """Another process of the job died. Launching the job again is the remedy."""
+class OutageError(TrainingError):
+    """Another host of the job, or its bucket, stopped answering. Launching the job again is the remedy."""

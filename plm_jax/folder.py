@@ -10,7 +10,7 @@ from typing import Any
 import safetensors.numpy
 
 from plm_jax import hosts
-from plm_jax.bucket import locate, remove
+from plm_jax.bucket import is_remote, locate, remove
 from plm_jax.checkpoint import best_step, saved_steps
 from plm_jax.config import dump_config
 from plm_jax.data.corpus import Corpus
@@ -96,7 +96,7 @@ class RunFolder:
     def _release(self, lock: contextlib.ExitStack) -> None:
         lock.close()
         if not self._entries():  # refused before it began
-            remove(self.path)
+            remove(self.path / LOCK if is_remote(self.path) else self.path)
 
     def _entries(self) -> list[Path]:
         return [path for path in self.path.glob("*") if path.name != LOCK and not path.name.startswith(PARTIAL)]

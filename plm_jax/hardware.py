@@ -20,7 +20,8 @@ _INFERENCE_TOKENS = {"cpu": 1024, "gpu": 32_768}
 
 @functools.cache
 def cache_compiled_programs() -> None:
-    if not jax.config.jax_compilation_cache_dir:
+    """Only the first host writes, and GPU hosts that compile wait for each other, so all must see the cache or none."""
+    if not jax.config.jax_compilation_cache_dir and hosts.all_see(cache_folder()):
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

@@ -14,20 +14,23 @@ import os
 import re
 import socket
 import sys
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from plm_jax.errors import LostHostError, TrainingError, UserError
+from plm_jax.bucket import is_outage, is_remote
+from plm_jax.errors import OutageError, TrainingError, UserError
 from plm_jax.files import PARTIAL, write_bytes
+from plm_jax.signals import interrupting
 
 Value = TypeVar("Value")
 _HEARTBEAT_SECONDS = 40
 _JOINING_SECONDS = 900  # a cluster may start its hosts minutes apart
 _LONGEST_WAIT_SECONDS = 7 * 86_400
 _FAILURE_SECONDS = 10  # that a failed host waits for the others to hear of it
-_FAILURES = {kind.__name__: kind for kind in (UserError, KeyboardInterrupt, LostHostError, TrainingError)}
+_FAILURES = {kind.__name__: kind for kind in (UserError, KeyboardInterrupt, OutageError, TrainingError)}
 _PEER_IS_GONE = re.compile(r"Gloo|NCCL|[Cc]oordination ?[Ss]ervice|[Bb]arrier|heartbeat")
 
 
@@ -79,15 +82,32 @@ def join() -> None:
         # It would swallow SIGTERM even where nothing asks it for the agreed step. The loop has its own vote.
         jax.config.update("jax_enable_preemption_service", False)
         options |= {"heartbeat_timeout_seconds": _HEARTBEAT_SECONDS, "initialization_timeout": _JOINING_SECONDS}
-        jax.distributed.initialize(**options)
+        _initialize(options)
     if jax.distributed.is_initialized():
         _job.index, _job.count, _job.client = jax.process_index(), jax.process_count(), global_state.client
+
+
+def _initialize(options: dict[str, Any]) -> None:
+    import jax
+
+    notice = "Waiting for the job's other hosts. To run alone, set PLM_HOSTS=1."
+    (timer := threading.Timer(_HEARTBEAT_SECONDS, print, [notice], {"file": sys.stderr})).start()
+    try:
+        jax.distributed.initialize(**options)
+    except jax.errors.JaxRuntimeError as error:
+        raise OutageError(f"The job's hosts did not all join: {str(error)[:300]}") from None
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"The job's hosts cannot be found: {error}\nSet PLM_COORDINATOR, PLM_HOSTS and PLM_HOST, or PLM_HOSTS=1."
+        ) from None
+    finally:
+        timer.cancel()
 
 
 def _joining_options(environment: Mapping[str, str]) -> dict[str, Any] | None:
     """None for a lone process, and nothing where JAX can find the others."""
     address, hosts, host = (environment.get(f"PLM_{name}", "") for name in ("COORDINATOR", "HOSTS", "HOST"))
-    if hosts == "1":
+    if hosts == "1" or (not hosts and "SLURM_PTY_PORT" in environment):  # of `srun --pty`, one task has the terminal
         return None
     if not (address or hosts or host):
         tasks = (environment.get(name, "1") for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"))
@@ -141,16 +161,18 @@ def own_share(items: Sequence[Value]) -> Sequence[Value]:
 
 def all_see(folder: Path) -> bool:
     """Whether what the lead writes there reaches every host."""
-    if _job.count == 1:
-        return True
+    if _job.count == 1 or is_remote(folder):
+        return all(exchange(True))
 
     def mark() -> str:
-        write_bytes(folder / (name := f"{PARTIAL}{uuid.uuid4().hex}"), b"?")
+        name = f"{PARTIAL}{uuid.uuid4().hex}"
+        with contextlib.suppress(OSError):  # then no host sees it
+            write_bytes(folder / name, b"?")
         return name
 
     marker = folder / on_lead(mark)
     seen = exchange(marker.exists())
-    if is_lead():
+    if is_lead() and seen[0]:
         marker.unlink()
     return all(seen)
 
@@ -168,27 +190,33 @@ def together() -> Iterator[None]:
     """Joins the job. The block ends on all hosts or fails on all, with one error."""
     join()
     try:
-        yield
-        wait()
+        with interrupting():
+            yield
+            wait()
     except (Exception, KeyboardInterrupt) as error:
-        if _job.count == 1 or error is _job.shared_failure:
+        if error is _job.shared_failure:
             raise
-        raise _spread(error) from error.__cause__
+        raise (_spread(error) if _job.count > 1 else as_outage(error) or error) from error.__cause__
 
 
-def as_lost_host(error: BaseException) -> LostHostError | None:
+def as_outage(error: BaseException) -> OutageError | None:
     """JAX and its libraries have no type of error for that."""
-    if isinstance(error, LostHostError):
+    if isinstance(error, OutageError):
         return error
-    if _job.count == 1 or isinstance(error, UserError | TrainingError) or not _PEER_IS_GONE.search(str(error)):
+    if is_outage(error):
+        return OutageError(f"The bucket stopped answering ({str(error)[:200]}). The same command resumes.")
+    is_devices = type(error).__name__ == "JaxRuntimeError" and "RESOURCE_EXHAUSTED" not in str(error)
+    if _job.count == 1 or isinstance(error, UserError | TrainingError):
         return None
-    return LostHostError(f"Another host stopped answering ({str(error)[:200]}). The same command resumes.")
+    if is_devices or _PEER_IS_GONE.search(str(error)):
+        return OutageError(f"Another host failed or stopped answering ({str(error)[:200]}). Launch the job again.")
+    return None
 
 
 def _spread(error: BaseException) -> BaseException:
     """Tells the other hosts at their next exchange. If they are waiting on the devices instead, none comes."""
     was_stranded, _job.is_stranded = _job.is_stranded, True
-    if (lost := as_lost_host(error)) or was_stranded:
+    if (lost := as_outage(error)) or was_stranded:
         return lost or error
     kind = next((name for name, kind in _FAILURES.items() if isinstance(error, kind)), "TrainingError")
     try:

@@ -14,6 +14,7 @@ from plm_jax.console import say
 from plm_jax.data.corpus import Corpus
 from plm_jax.data.dataset import Dataset
 from plm_jax.data.prepare import ArrayTask, LeftToOthers
+from plm_jax.errors import UserError
 from plm_jax.experiment import Experiment, lay_out, set_up
 from plm_jax.folder import Record, RunFolder
 from plm_jax.loop import Loop, Phase
@@ -37,6 +38,8 @@ def prepare(request: Request, task: ArrayTask | None) -> list[Path]:
 def train(request: Request) -> Path:
     hardware.cache_compiled_programs()
     folder = RunFolder(locate(request.config.out))
+    if (store := request.config.data.store) and f"{locate(store).absolute()}/".startswith(f"{folder.path.absolute()}/"):
+        raise UserError(f"data.store={store} lies inside the run folder. Stores serve many runs, so keep it outside.")
     with folder.claimed() as check_claim:
         check_probe(request.config)
         experiment = set_up(request, folder)

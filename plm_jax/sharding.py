@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 _AXES = "data", "fsdp"
@@ -18,7 +19,9 @@ def make_mesh(fsdp: int = 1) -> Mesh:
     devices, types = jax.devices(), (AxisType.Auto,) * 2
     shape = len(devices) // fsdp, fsdp
     if devices[0].platform == "tpu" and len({getattr(device, "slice_index", 0) for device in devices}) == 1:
-        return jax.make_mesh(shape, _AXES, axis_types=types)
+        return Mesh(
+            mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), _AXES, axis_types=types
+        )
     return Mesh(np.array(devices).reshape(shape), _AXES, axis_types=types)
 
 

@@ -3,25 +3,39 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def _handling(handler: Callable[[int, object], None], *numbers: signal.Signals) -> Iterator[None]:
+    in_main_thread = threading.current_thread() is threading.main_thread()  # Python allows handlers only there
+    usual = {number: signal.signal(number, handler) for number in numbers if in_main_thread}
+    try:
+        yield
+    finally:
+        for number, earlier in usual.items():
+            signal.signal(number, earlier)
+
+
+def interrupting() -> contextlib.AbstractContextManager[None]:
+    """Outside the loop SIGTERM acts like Ctrl-C, once, so that other hosts hear of it and locks are given back."""
+
+    def interrupt(number: int, _: object) -> None:
+        signal.signal(number, lambda *_: None)
+        raise KeyboardInterrupt
+
+    return _handling(interrupt, *[signal.SIGTERM] * (signal.getsignal(signal.SIGTERM) == signal.SIG_DFL))
 
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """A second Ctrl-C acts as it usually would. A second SIGTERM does not: schedulers and launchers each send one."""
-    stop = threading.Event()
-    in_main_thread = threading.current_thread() is threading.main_thread()  # Python allows handlers only there
-    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+    stop, usual = threading.Event(), signal.getsignal(signal.SIGINT)
 
     def request(number: int, _: object) -> None:
         stop.set()
         if number == signal.SIGINT:
-            signal.signal(signal.SIGINT, usual[signal.SIGINT])
+            signal.signal(number, usual)
 
-    for number in usual:
-        signal.signal(number, request)
-    try:
+    with _handling(request, signal.SIGINT, signal.SIGTERM):
         yield stop
-    finally:
-        for number, handler in usual.items():
-            signal.signal(number, handler)

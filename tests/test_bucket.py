@@ -14,9 +14,12 @@ from plm_jax import TrainingError, UserError, locks
 from plm_jax.bucket import for_orbax, locate, remove, upload
 from plm_jax.checkpoint import saved_steps
 from plm_jax.data import paged, prepare, staging
+from plm_jax.data.readers import list_files
 from plm_jax.data.store import Store
+from plm_jax.errors import OutageError
 from plm_jax.files import write_bytes
 from plm_jax.folder import RunFolder
+from plm_jax.settings import Source
 
 from standin import Bucket
 from support import assert_identical, batch_at, experiment, interrupt_at, make_documents
@@ -156,7 +159,44 @@ def test_a_live_lease_refuses_a_lapsed_one_does_not_and_its_holder_writes_no_mor
     assert folder.last_step() == 3
 
 
+def test_files_come_in_the_order_of_a_disk(bucket, tmp_path):
+    for name in "wiki-zh/a", "wiki/b", "wiki.txt":
+        write_bytes(tmp_path / "text" / name, b"Words.")
+    upload(tmp_path / "text", bucket / "text")
+    local, remote = (
+        [file.path.name for file in list_files(Source(path=str(at / "text")))] for at in (tmp_path, bucket)
+    )
+    assert local == remote == ["b", "a", "wiki.txt"]
+
+
+def test_a_late_part_leaves_a_finished_store_alone(own, tmp_path, monkeypatch):
+    own, write_shard, finished = own | {"data.store": tmp_path / "stores"}, prepare.write_shard, []
+
+    def overtaken(*job):
+        monkeypatch.setattr(prepare, "write_shard", write_shard)
+        finished.extend(digests(plm_jax.prepare("fast", **own)[0]))
+        write_shard(*job)
+
+    monkeypatch.setattr(prepare, "write_shard", overtaken)
+    assert digests(plm_jax.prepare("fast", part="0/2", **own)[0]) == finished
+
+
+def test_an_outage_is_told_from_a_failed_run(own, bucket, monkeypatch):
+    from gcsfs.retry import HttpError
+
+    def unavailable(*_, **__):
+        raise HttpError({"code": 503, "message": "Backend Error"})
+
+    monkeypatch.setattr(Bucket, "put_file", unavailable)
+    with pytest.raises(OutageError, match="bucket stopped answering"):
+        plm_jax.train("fast", **own, out=bucket / "run")
+
+
 def test_what_is_not_a_bucket_is_refused():
+    with pytest.raises(UserError, match="wildcards"):
+        plm_jax.train("fast", out="standin://bucket/run[1]")
+    with pytest.raises(UserError, match="inside the run folder"):
+        plm_jax.train("fast", out="run", data={"store": "run/stores"})
     with pytest.raises(UserError, match="no such bucket"):
         locate("standin://missing/run")
     with pytest.raises(UserError, match="gs://BUCKET/PATH"):

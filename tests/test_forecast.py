@@ -131,6 +131,7 @@ def test_running_out_of_memory_names_the_remedy(small, tmp_path, monkeypatch):
         ({}, None),
         ({"SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "1"}, None),  # a shell inside an allocation
         ({"SLURM_STEP_NUM_TASKS": "8"}, {}),
+        ({"SLURM_STEP_NUM_TASKS": "8", "SLURM_PTY_PORT": "1"}, None),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, {}),
         ({"SLURM_STEP_NUM_TASKS": "8", "PLM_HOSTS": "1"}, None),
     ],

@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -13,7 +14,7 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 import plm_jax
-from plm_jax import kernels
+from plm_jax import kernels, sharding
 from plm_jax.config import load_config
 from plm_jax.data.tokenizer import Vocabulary
 from plm_jax.errors import UserError
@@ -99,9 +100,9 @@ def lowered_step(platform, accelerator, chips, **overrides):
     mesh = make_mesh(plan.fsdp) if chips == jax.device_count() else mesh
 
     def rows(dtype, *shape):
-        sharding = NamedSharding(mesh, PartitionSpec(None, mesh.axis_names))
+        placed = NamedSharding(mesh, PartitionSpec(None, mesh.axis_names))
         return jax.ShapeDtypeStruct(
-            (phase.micro_batches, phase.rows_per_device * chips, *shape), dtype, sharding=sharding
+            (phase.micro_batches, phase.rows_per_device * chips, *shape), dtype, sharding=placed
         )
 
     fields = {"ids": rows(np.int32, 512), "segments": rows(np.int32, 512)}
@@ -135,3 +136,14 @@ def test_roberta_large_lowers_for_cuda():
     program = subprocess.check_output(command, cwd=Path(__file__).parent, env=environment, text=True)
     for fact in "mhlo.num_partitions = 8", "__cudnn$fmhaScaleBiasSoftmax", "__cudnn$fmhaScaleBiasSoftmaxBackward":
         assert fact in program
+
+
+@pytest.mark.parametrize(("kind", "sides"), [("TPU v4", (4, 8, 8)), ("TPU v6 lite", (16, 16, 1))])
+@pytest.mark.parametrize("fsdp", [1, 2, 8, 256])
+def test_any_split_of_the_state_has_a_mesh_on_a_pod(kind, sides, fsdp, monkeypatch):
+    common = {"device_kind": kind, "platform": "tpu", "core_on_chip": 0, "process_index": 0}
+    chips = [types.SimpleNamespace(id=number, coords=at, **common) for number, at in enumerate(np.ndindex(sides))]
+    monkeypatch.setattr(jax, "devices", lambda: chips)
+    monkeypatch.setattr(sharding, "Mesh", lambda devices, *_, **__: devices)
+    assert (grid := sharding.make_mesh(fsdp)).shape == (256 // fsdp, fsdp)
+    assert sorted(each.id for each in grid.flat) == list(range(256))

@@ -155,8 +155,8 @@ def open_corpus(data: Data, tokenizer: Tokenizer | TokenizerSettings, task: Arra
     for source in *evaluation, *train, *general:
         if isinstance(source.text, tuple) or any(getattr(source, key) for key in TASK_READING):
             raise UserError(f"Pre-training reads one column, data.text. Leave out data.{', data.'.join(TASK_READING)}.")
-    folders = {id(source): locate(source.path) for source in [*train, *general, *evaluation]}
-    stores = {key: Store(folder) for key, folder in folders.items() if (folder / MANIFEST).is_file()}
+    folders = {id(source): locate(source.path, pattern=True) for source in [*train, *general, *evaluation]}
+    stores = {key: Store(locate(folder)) for key, folder in folders.items() if (folder / MANIFEST).is_file()}
     if isinstance(tokenizer, TokenizerSettings) and stores:
         tokenizer = load_tokenizer(next(iter(stores.values())).folder)
     for store in stores.values():

@@ -110,10 +110,11 @@ class _Preparation:
     def _plan(self) -> list[Planned]:
         return read_plan(self._scratch) or []
 
+    def _has_tokenizer(self) -> bool:
+        return isinstance(self._given, Tokenizer) or self._trained.exists()
+
     def is_finished(self) -> bool:
-        if not (isinstance(self._given, Tokenizer) or self._trained.exists()):
-            return False
-        if not all((target / MANIFEST).exists() for target in self.targets):
+        if not self._has_tokenizer() or not all((target / MANIFEST).exists() for target in self.targets):
             return False
         manifests = ((target, read_record(target / MANIFEST)) for target in self.targets)
         return not self._missing([target / name for target, own in manifests for kind in KINDS for name in own[kind]])
@@ -130,6 +131,10 @@ class _Preparation:
         if read_plan(self._scratch) is None:
             write_plan(self._scratch, self._wanted, files)
         plan = self._plan
+        if not is_remote(self._folder) and self._has_tokenizer():  # a damaged shard's folder would be in the way
+            for shard in filter(Path.exists, self._missing(list(self._shards()))):
+                if not (shard / SHARD_RECORD).exists():
+                    remove(shard)
         if isinstance(self._given, TokenizerSettings) and not self._trained.exists():
             sampled = [(each.source, own.parts) for each, own in zip(self._wanted, plan, strict=True) if each.sampled]
             write_bytes(self._trained, _train_tokenizer(sampled, self._given).files["tokenizer.model"])
@@ -141,7 +146,7 @@ class _Preparation:
 
     def finish(self) -> bool:
         if missing := self._missing(list(self._shards())):
-            say(f"{len(missing):,} of {len(self._shards()):,} shards are left to the other parts.")
+            say(f"{len(missing):,} of {len(self._shards()):,} shards in {self._folder} are left to the other parts.")
             return False
         for target, planned in zip(self.targets, self._plan, strict=True):
             self.tokenizer.save(target)
@@ -189,5 +194,10 @@ def _train_tokenizer(sources: Sequence[tuple[Source, list[Part]]], settings: Tok
 
 
 def _write_shard(target: Path, parts: list[Part], fate: Fate, tokenizer: Tokenizer, language: str) -> None:
-    remove(target)  # what is left of a damaged one
-    write_shard(target, (part.texts(fate) for part in parts), tokenizer, language)
+    """Another job may finish the same shard, or the whole store, at any moment."""
+    try:
+        if not (target / SHARD_RECORD).exists():
+            write_shard(target, (part.texts(fate) for part in parts), tokenizer, language)
+    except FileNotFoundError:
+        if not (target / SHARD_RECORD).exists():
+            raise

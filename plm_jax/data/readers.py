@@ -38,7 +38,7 @@ def list_files(source: Source) -> list[File]:
         found = list(tfds.tfds_files(source.path.removeprefix("tfds:"), source))
     elif source.path == "docstrings:":
         found = [(path, None) for path in docstrings.python_files()]
-    elif is_remote(root := locate(source.path)):
+    elif is_remote(root := locate(source.path, pattern=True)):
         if files := _remote_files(root):
             return files
         found = []
