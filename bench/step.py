@@ -1,8 +1,8 @@
-"""Times the classic masked-token step beside transformers on PyTorch, in one run.
+"""Times a training step beside transformers on PyTorch, in one run.
 
-    python bench/step.py --peer PYTHON_WITH_TORCH [--precision float32]
+    python bench/step.py --peer PYTHON_WITH_TORCH [--method gpt] [--precision float32]
 
-Both sides train a RoBERTa-style encoder on full rows: vocabulary 30,522, length 128, dropout 0.1, 15% targets, AdamW.
+Both sides train the paper's network on full rows: vocabulary 30,522, length 128, dropout 0.1, 15% targets, AdamW.
 Each measurement has a process to itself. The peer is tried in both precisions, with our allocator setting and with
 torch.compile, and its best result counts.
 """
@@ -31,7 +31,7 @@ def tokens_per_second(step, rows, seconds=20):
     return rows * LENGTH / statistics.median(times)
 
 
-def ours(layers, width, rows, precision):
+def ours(method, layers, width, rows, precision):
     from plm_jax import heap
 
     heap.keep_freed_memory()
@@ -51,8 +51,9 @@ def ours(layers, width, rows, precision):
     from plm_jax.step import Trainer
 
     overrides = {"model.layers": layers, "model.width": width, "hardware.precision": precision}
-    config = load_config("roberta", overrides | {"seq_len": LENGTH, "batch_size": rows}).config
-    arch = Architecture.of(config.model, VOCABULARY, LENGTH)
+    overrides |= {"objective.generator_share": 0.25} if method == "electra" else {}
+    config = load_config(method, overrides | {"seq_len": LENGTH, "batch_size": rows, "optimizer.name": "adamw"}).config
+    arch = Architecture.of(config.model, VOCABULARY + 256 * (method == "elmo"), LENGTH)
     compute = choose_compute(config, arch, this_machine(), train=True)
     kind, settings = resolve(config.objective)
     objective = kind(settings, arch, Vocabulary(VOCABULARY, 0, 2, 3, 4, 1, special=(0, 1, 2, 3, 4)), compute)
@@ -62,7 +63,8 @@ def ours(layers, width, rows, precision):
     rng, mesh = np.random.default_rng(0), make_mesh()
     ids, seeds = rng.integers(5, VOCABULARY, (*shape, LENGTH), np.int32), rng.integers(0, 2**32, shape, np.uint32)
     ids[..., 0], ids[..., -1] = 2, 3
-    batch = put_batch({"text": {"ids": ids, "segments": np.ones_like(ids), "seeds": seeds, "mask_seeds": seeds}}, mesh)
+    fields = {"ids": ids, "segments": np.ones_like(ids), "seeds": seeds, "mask_seeds": seeds}
+    batch = put_batch({"text": fields | {"spellings": rng.integers(0, 261, (*ids.shape, 50), np.int16)}}, mesh)
     trainer = Trainer(objective, optimizer(config.optimizer, compute.dtype, layers), mesh, batch)
     state = trainer.initial_state(0)
 
@@ -72,36 +74,29 @@ def ours(layers, width, rows, precision):
         heap.release_gaps()
         jax.block_until_ready((state, outcome))
 
-    return tokens_per_second(step, rows)
+    peak = this_machine().peak_flops(compute.dtype)
+    rate = tokens_per_second(step, rows)
+    print(f"{rate * objective.flops(LENGTH) / peak:.0%} of the peak of {peak / 1e9:,.0f} GFLOP/s", file=sys.stderr)
+    return rate
 
 
-def peer(layers, width, rows, precision, compiled, allocator):
+def peer(method, layers, width, rows, precision, compiled, allocator):
     if allocator:  # the setting that we use helps PyTorch too
         import runpy
 
         runpy.run_path(str(Path(__file__).parents[1] / "plm_jax/heap.py"))["keep_freed_memory"]()
+    import step_peer
     import torch
-    import transformers
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    config = transformers.RobertaConfig(
-        vocab_size=VOCABULARY,
-        num_hidden_layers=layers,
-        hidden_size=width,
-        num_attention_heads=width // 64,
-        intermediate_size=4 * width,
-        type_vocab_size=1,
-        attn_implementation="sdpa",
-    )
-    model = transformers.RobertaForMaskedLM(config).to(device).train()
+    ids = torch.randint(5, VOCABULARY, (rows, LENGTH), device=device)
+    model = getattr(step_peer, method)(layers, width, ids).to(device).train()
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     forward = torch.compile(model) if compiled else model
-    ids = torch.randint(5, VOCABULARY, (rows, LENGTH), device=device)
-    labels = torch.where(torch.rand(ids.shape, device=device) < 0.15, ids, -100)
 
     def step():
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
-            loss = forward(input_ids=ids, labels=labels).loss
+            loss = forward()
         loss.backward()
         adamw.step()
         adamw.zero_grad()
@@ -132,6 +127,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peer", default=sys.executable, help="a Python that has torch and transformers")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], help="both sides; otherwise each one's best")
+    parser.add_argument("--method", choices=["roberta", "electra", "gpt", "elmo"], default="roberta")
     parser.add_argument("--size", choices=list(CASES), help="only this one")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -143,7 +139,7 @@ def main():
     print("| Model | plm-jax, tokens/s | transformers, tokens/s | Ratio | The peer's best settings |")
     print("|---" * 5 + "|")
     for name in [options.size] if options.size else CASES:
-        case = CASES[name]
+        case = CASES[name] | {"method": options.method} | ({"layers": 2} if options.method == "elmo" else {})
         own = measure(sys.executable, "ours", **case, precision=options.precision or "auto")
         rate, best = best_peer(options.peer, case, options.precision)
         described = ", ".join(value if key == "precision" else key for key, value in best.items() if value)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from flax.errors import ScopeCollectionNotFound, ScopeParamNotFoundError
 from flax.traverse_util import unflatten_dict
@@ -67,8 +68,9 @@ class Model:
 
     @functools.cached_property
     def params(self) -> Any:
-        weights = self._saved.weights(self._mesh)
-        return unflatten_dict({name: put_weight(array, self._mesh) for name, array in weights.items()}, sep="/")
+        with jax.ensure_compile_time_eval():  # the first use may be inside a user's `jit`
+            weights = self._saved.weights(self._mesh)
+            return unflatten_dict({name: put_weight(array, self._mesh) for name, array in weights.items()}, sep="/")
 
     def _footprint(self, compute: Compute) -> Footprint:
         return Footprint(self._saved.arch, compute, self._machine, self.config.hardware)

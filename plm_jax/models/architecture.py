@@ -93,6 +93,7 @@ class Architecture:
         # A gated MLP has three matrices, so 8/3 of the width costs what a plain one of 4 does.
         mlp_width = 64 * max(1, round(width * 8 / 3 / 64)) if modern else 4 * width
         filters = tuple((size, max(1, count * width // 1024)) for size, count in _FILTERS)
+        layout: dict[str, Any] = STYLES[model.style] | ({"causal": True} if model.causal else {})
         return cls(
             vocab_size=vocab_size,
             layers=model.layers or (2 if elmo else layers),
@@ -107,7 +108,7 @@ class Architecture:
             attention_dropout=0,
             embedding_width=None if model.embedding_width == width else model.embedding_width,
             bilm=BiLmShape(filters) if elmo else None,
-            **STYLES[model.style] | ({"causal": True} if model.causal else {}),
+            **layout,
         ).with_dropout(model)
 
     @classmethod

@@ -47,7 +47,7 @@ class Examples:
 
 def put(rows: Array, picked: Picked, used: Bool[Array, "B K"], values: Array | bool) -> Array:
     places = jnp.where(used, picked, rows.shape[1])
-    return rows.at[jnp.arange(len(rows))[:, None], places].set(values, mode="drop")
+    return jnp.asarray(rows).at[jnp.arange(len(rows))[:, None], places].set(values, mode="drop")
 
 
 def mask_tokens(

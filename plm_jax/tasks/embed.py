@@ -20,6 +20,7 @@ from plm_jax.tasks.task import DeviceFields, Prediction, Task
 class EmbedSettings(Settings):
     pooling: Literal["mean", "cls", "words"] = "mean"
     normalize: bool = False
+    labels: ClassVar[tuple[()]] = ()  # words are found as for tagging, without tags
 
 
 def _scaled(x: Array, settings: EmbedSettings) -> Array:

@@ -87,7 +87,7 @@ class Tag(Task):
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer, seq_len: int) -> list[list[Piece]]:
         vocabulary, labels, free = (
             self.vocabulary,
-            Labels(getattr(self.settings, "labels", ())),
+            Labels(self.settings.labels),
             room(self.vocabulary, seq_len, pair=False),
         )
         sentences = [_words(record) for record in records]
