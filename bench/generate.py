@@ -41,9 +41,8 @@ def main():
             text = generate()
             times.append(time.perf_counter() - start)
             start = time.perf_counter()
-        print(
-            f"{options.one}: {times[0]:.1f} s to the first text, then {options.tokens / min(times[1:]):.1f} tokens/s; {text[-40:]!r}"
-        )
+        rate = options.tokens / min(times[1:])
+        print(f"{options.one}: {times[0]:.1f} s to the first text, then {rate:.1f} tokens/s; {text[-40:]!r}")
         return
     for python, side in (sys.executable, "ours"), (options.peer, "peer"):
         command = [python, __file__, "--one", side, "--model", options.model, "--tokens", str(options.tokens)]

@@ -9,6 +9,7 @@ torch.compile, and its best result counts.
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -29,6 +30,16 @@ def tokens_per_second(step, rows, seconds=20):
         step()
         times.append(time.perf_counter() - start)
     return rows * LENGTH / statistics.median(times)
+
+
+def spellings(count):
+    """Of real English words, since ELMo's time depends on their lengths."""
+    from pydoc_data.topics import topics
+
+    import numpy as np
+
+    words = [word.encode()[:48] for word in re.findall(r"\w+|\S", topics["specialnames"])[:count]]
+    return np.array([[258, *word, 259] + [260] * (48 - len(word)) for word in words], np.int16)
 
 
 def ours(method, layers, width, rows, precision):
@@ -64,7 +75,7 @@ def ours(method, layers, width, rows, precision):
     ids, seeds = rng.integers(5, VOCABULARY, (*shape, LENGTH), np.int32), rng.integers(0, 2**32, shape, np.uint32)
     ids[..., 0], ids[..., -1] = 2, 3
     fields = {"ids": ids, "segments": np.ones_like(ids), "seeds": seeds, "mask_seeds": seeds}
-    batch = put_batch({"text": fields | {"spellings": rng.integers(0, 261, (*ids.shape, 50), np.int16)}}, mesh)
+    batch = put_batch({"text": fields | {"spellings": spellings(ids.size).reshape(*ids.shape, -1)}}, mesh)
     trainer = Trainer(objective, optimizer(config.optimizer, compute.dtype, layers), mesh, batch)
     state = trainer.initial_state(0)
 

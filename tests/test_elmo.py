@@ -123,9 +123,8 @@ def test_the_sampled_loss_estimates_the_full_one():
     bias = -np.log(np.arange(1, 5001))
     full = softmax.summed_cross_entropy(x, table, bias, targets, np.ones(64)) / 64
     dice = (np.arange(500) + rng.random(500)) / 500
-    assert float(softmax.sampled_cross_entropy(x, table, bias, targets, dice).mean()) == pytest.approx(
-        float(full), abs=0.05
-    )
+    sampled = softmax.summed_cross_entropy(x, table, bias, targets, np.ones(64), dice) / 64
+    assert float(sampled) == pytest.approx(float(full), abs=0.05)
 
 
 @pytest.mark.parametrize(("task", "frozen"), [("classify", True), ("tag", False)])

@@ -8,6 +8,7 @@ import functools
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from plm_jax.hashing import fold
@@ -16,6 +17,8 @@ from plm_jax.models.layers import Dense, dropout
 from plm_jax.models.transformer import Compute, Ids, Seeds, Vectors
 
 CHARACTERS = 261
+_PLACES = 8, 13, 24  # windows that a chunk of words may stop at
+_WORDS_AT_ONCE = 256
 Spellings = Int[Array, "B L C"]
 Layers = Float[Array, "layers B L D"]
 _BY_FAN_IN, _GLOROT = nn.initializers.variance_scaling(1, "fan_in", "normal"), nn.initializers.glorot_uniform()
@@ -26,19 +29,42 @@ def _within(limit: float) -> nn.initializers.Initializer:
 
 
 class Filters(nn.Module):
-    """The strongest response of each filter along a word, filler included."""
-
-    size: int
-    count: int
+    """A kernel as [characters seen x their width, count], and its bias."""
 
     @nn.compact
-    def __call__(self, characters: Float[Array, "C T E"]) -> Float[Array, "T count"]:
-        kernel = self.param("kernel", _within(0.05), (self.size * characters.shape[-1], self.count))
-        bias = self.param("bias", nn.initializers.zeros, (self.count,))
-        places = len(characters) - self.size + 1
-        windows = jnp.concatenate([characters[start : start + places] for start in range(self.size)], axis=-1)
-        responses = windows.reshape(-1, len(kernel)) @ kernel.astype(windows.dtype)
-        return (responses.reshape(places, -1, self.count).max(axis=0) + bias).astype(windows.dtype)
+    def __call__(self, inputs: int, count: int) -> tuple[Array, Array]:
+        return self.param("kernel", _within(0.05), (inputs, count)), self.param("bias", nn.initializers.zeros, (count,))
+
+
+def strongest_responses(
+    spellings: Int[Array, "T C"], table: Array, kernel: Float[Array, "window F"], sizes: np.ndarray
+) -> Float[Array, "T F"]:
+    """Of each filter along a word, filler included. `kernel` is zero beyond each filter's size.
+
+    All windows past a word's end are alike, and one of them is enough. So words are sorted by length, and each chunk
+    looks only as far as its longest word needs: a quarter of the work, for English.
+    """
+    widest, length = int(sizes.max()), spellings.shape[1]
+
+    def look(places: int, words: Array, table: Array, kernel: Array) -> Array:
+        characters = table[jnp.pad(words, ((0, 0), (0, widest)))[:, : places + widest - 1].T]
+        windows = jnp.concatenate([characters[start : start + places] for start in range(widest)], axis=-1)
+        responses = (windows.astype(dtype).reshape(-1, len(kernel)) @ kernel.astype(dtype)).reshape(
+            places, len(words), -1
+        )
+        inside = np.arange(places)[:, None, None] + sizes <= length
+        return (responses if inside.all() else jnp.where(inside, responses, -jnp.inf)).max(axis=0)
+
+    def chunk(own: tuple[Array, Array]) -> Array:
+        looks = [functools.partial(look, places) for places in (*_PLACES, length)]
+        return jax.lax.switch((own[1].max() >= jnp.array(_PLACES)).sum(), looks, own[0], table, wide)
+
+    dtype, wide = kernel.dtype, kernel.astype(jnp.float32)  # gradients are summed over chunks in float32
+    lengths = ((spellings != spellings[:, -1:]) * jnp.arange(1, length + 1)).max(axis=1)
+    order, words = jnp.argsort(lengths), min(_WORDS_AT_ONCE, len(spellings))
+    chunks = jnp.pad(order, (0, -len(order) % words), mode="edge").reshape(-1, words)
+    responses = jax.lax.map(jax.checkpoint(chunk), (spellings[chunks], lengths[chunks]))
+    return responses.reshape(-1, len(sizes))[jnp.argsort(order)]
 
 
 class WordEncoder(nn.Module):
@@ -50,9 +76,13 @@ class WordEncoder(nn.Module):
     def __call__(self, spellings: Spellings) -> Vectors:
         shape = self.shape
         table = nn.Embed(CHARACTERS, shape.character_width, embedding_init=_within(1), name="characters").embedding
-        characters = table[spellings.reshape(-1, spellings.shape[-1]).T].astype(self.compute.dtype)
-        parts = [Filters(*own, name=f"filters_{number}")(characters) for number, own in enumerate(shape.filters)]
-        x = getattr(jax.nn, shape.activation)(jnp.concatenate(parts, axis=-1))
+        sizes, width = np.repeat(*np.array(shape.filters).T), shape.character_width
+        parts = [Filters(name=f"filters_{n}")(size * width, count) for n, (size, count) in enumerate(shape.filters)]
+        kernel = jnp.hstack([jnp.pad(own, ((0, sizes.max() * width - len(own)), (0, 0))) for own, _ in parts])
+        x = strongest_responses(
+            spellings.reshape(-1, spellings.shape[-1]), table, kernel.astype(self.compute.dtype), sizes
+        )
+        x = getattr(jax.nn, shape.activation)(x + jnp.hstack([bias for _, bias in parts])).astype(x.dtype)
         for number in range(shape.highways):
             gate = Dense(shape.features, True, _BY_FAN_IN, nn.initializers.constant(-2), name=f"gate_{number}")(x)
             change = jax.nn.relu(Dense(shape.features, True, _BY_FAN_IN, name=f"transform_{number}")(x))

@@ -30,56 +30,72 @@ def _in_chunks(vocabulary: int, *arrays: Array) -> list[Array]:
     return [array.reshape(chunks, -1, *array.shape[1:]) for array in padded]
 
 
-@jax.custom_vjp
-def summed_cross_entropy(x: Tokens, table: Table, bias: Bias, targets: Targets, weights: Weights) -> Float[Array, ""]:
-    """The weighted sum of the losses. Neither it nor its gradient ever holds all logits."""
+def summed_cross_entropy(
+    x: Tokens, table: Table, bias: Bias, targets: Targets, weights: Weights, dice: Float[Array, " S"] | None = None
+) -> Float[Array, ""]:
+    """The weighted sum of the losses. Neither it nor its gradient ever holds all logits.
 
+    With `dice`, samples stand in for all ids but the target, each weighted by how rarely it is drawn (Jean et al. 2015).
+    They follow Zipf's law, so the ids must be in order of falling frequency.
+    """
+    true = (x.astype(jnp.float32) * table[targets]).sum(axis=1) + (0 if bias is None else bias[targets])
+    ids = jnp.arange(len(table))
+    if dice is not None:
+        span = math.log(len(table) + 1)
+        ids = jnp.expm1(dice * span).astype(jnp.int32).clip(0, len(table) - 1)
+        log_counts = jnp.log(len(dice) * jnp.log1p(1 / (ids + 1)) / span)
+        table, bias = table[ids], (0 if bias is None else bias[ids]) - log_counts
+    return _against_others(x, table, bias, true, ids, targets, weights)
+
+
+def _chunk_loss(x: Tokens, table: Table, bias: Bias, ids: Array, true: Array, targets: Targets) -> tuple[Array, ...]:
+    """Each token's loss; and the other ids' probabilities as a matrix and a factor for each row, to save a pass."""
+    logits = jnp.einsum("td,vd->tv", x, table)
+    top = jnp.maximum(logits.max(axis=1) + (0 if bias is None else bias.max()), true)
+    shifted = logits.astype(jnp.float32) - top[:, None] + (0 if bias is None else bias)
+    others = jnp.where(ids == targets[:, None], 0, jnp.exp(shifted)).astype(x.dtype)
+    rest = others.sum(axis=1, dtype=jnp.float32)
+    total = rest + jnp.exp(true - top)
+    return jnp.log(total) + top - true, others, 1 / total, rest / total
+
+
+@jax.custom_vjp
+def _against_others(
+    x: Tokens, table: Table, bias: Bias, true: Array, ids: Array, targets: Targets, weights: Weights
+) -> Array:
     def chunk(own: list[Array]) -> Array:
-        return optax.softmax_cross_entropy_with_integer_labels(logits_of(own[0], narrow, bias), own[1]) @ own[2]
+        return (_chunk_loss(own[0], narrow, bias, ids, own[1], own[2])[0] * own[3]).sum()
 
     narrow = table.astype(x.dtype)
-    return jax.lax.map(chunk, _in_chunks(len(table), x, targets, weights)).sum()
+    return jax.lax.map(chunk, _in_chunks(len(table), x, true, targets, weights)).sum()
 
 
-def _with_gradient(x: Tokens, table: Table, bias: Bias, targets: Targets, weights: Weights) -> tuple[Array, tuple]:
+def _with_gradient(
+    x: Tokens, table: Table, bias: Bias, true: Array, ids: Array, targets: Targets, weights: Weights
+) -> tuple[Array, tuple]:
     """The result is one number, so a chunk's gradient can be taken while its logits are at hand, and scaled later."""
     narrow = table.astype(x.dtype)
 
     def chunk(sums: Any, own: list[Array]) -> tuple[Any, Any]:
-        x, targets, weights = own
-        logits = logits_of(x, narrow, bias)
-        normalizer = jax.nn.logsumexp(logits, axis=1, keepdims=True)
-        losses = normalizer - jnp.take_along_axis(logits, targets[:, None], axis=1)
-        errors = (jnp.exp(logits - normalizer) - (jnp.arange(len(table)) == targets[:, None])) * weights[:, None]
-        by_bias, errors = None if bias is None else errors.sum(axis=0), errors.astype(x.dtype)
-        by_table = jnp.einsum("tv,td->vd", errors, x).astype(table.dtype)
-        return optax.tree.add(sums, (by_table, by_bias)), ((losses[:, 0] * weights).sum(), errors @ narrow)
+        x, true, targets, weights = own
+        losses, others, factors, missed = _chunk_loss(x, narrow, bias, ids, true, targets)
+        factors = (factors * weights)[:, None]
+        by_table = jnp.einsum("tv,td->vd", others, (x * factors).astype(x.dtype)).astype(table.dtype)
+        by_bias = None if bias is None else jnp.einsum("tv,td->vd", others, factors.astype(x.dtype))[:, 0]
+        by_x = (others @ narrow * factors).astype(x.dtype)
+        return optax.tree.add(sums, (by_table, by_bias)), ((losses * weights).sum(), by_x, -missed * weights)
 
     zeros = optax.tree.zeros_like((table, bias))
-    sums, by_chunk = jax.lax.scan(chunk, zeros, _in_chunks(len(table), x, targets, weights))
-    return by_chunk[0].sum(), (by_chunk[1].reshape(-1, x.shape[1])[: len(x)], *sums)
+    sums, by_chunk = jax.lax.scan(chunk, zeros, _in_chunks(len(table), x, true, targets, weights))
+    by_x, by_true = (jax.lax.collapse(each, 0, 2)[: len(x)] for each in by_chunk[1:])
+    return by_chunk[0].sum(), (by_x, *sums, by_true)
 
 
 def _scaled(gradients: tuple, scale: Array) -> tuple:
-    return *jax.tree.map(lambda gradient: (gradient * scale).astype(gradient.dtype), gradients), None, None
+    return *jax.tree.map(lambda gradient: (gradient * scale).astype(gradient.dtype), gradients), None, None, None
 
 
-summed_cross_entropy.defvjp(_with_gradient, _scaled)
-
-
-def log_uniform(dice: Float[Array, " S"], vocabulary: int) -> tuple[Int[Array, " S"], Float[Array, " S"]]:
-    """An id for each die, by Zipf's law over ids in order of falling frequency; and the log of its expected count."""
-    span = math.log(vocabulary + 1)
-    ids = jnp.expm1(dice * span).astype(jnp.int32).clip(0, vocabulary - 1)
-    return ids, jnp.log(len(dice) * jnp.log1p(1 / (ids + 1)) / span)
-
-
-def sampled_cross_entropy(x: Tokens, table: Table, bias: Array, targets: Targets, dice: Array) -> Float[Array, " T"]:
-    """The samples, each weighted by how rarely it is drawn, stand in for all ids but the target (Jean et al. 2015)."""
-    ids, log_counts = log_uniform(dice, len(table))
-    true = (x.astype(jnp.float32) * table[targets]).sum(axis=1) + bias[targets]
-    others = jnp.where(ids == targets[:, None], -1e9, logits_of(x, table[ids], bias[ids] - log_counts))
-    return jax.nn.softplus(jax.nn.logsumexp(others, axis=1) - true)
+_against_others.defvjp(_with_gradient, _scaled)
 
 
 def sample(logits: Float[Array, "... V"], dice: Float[Array, "... 2"]) -> Int[Array, "..."]:

@@ -21,7 +21,7 @@ from plm_jax.hashing import fold, uniform
 from plm_jax.models.architecture import Network
 from plm_jax.models.bilm import BiLm
 from plm_jax.models.layers import dropout
-from plm_jax.models.softmax import sampled_cross_entropy, summed_cross_entropy
+from plm_jax.models.softmax import summed_cross_entropy
 from plm_jax.models.transformer import Ids, Vectors, continues
 from plm_jax.objective import Batch, Objective, Term, Terms, register
 from plm_jax.objectives.masking import Examples
@@ -40,9 +40,7 @@ class Softmax(nn.Module):
         x = vectors.reshape(-1, width := vectors.shape[-1])
         table = self.param("embedding", nn.initializers.normal(width**-0.5), (self.words, width))
         bias, weights = self.param("bias", nn.initializers.zeros, (self.words,)), scored.ravel().astype(jnp.float32)
-        if dice is None:
-            return summed_cross_entropy(x, table, bias, targets.ravel(), weights)
-        return (sampled_cross_entropy(x, table, bias, targets.ravel(), dice) * weights).sum()
+        return summed_cross_entropy(x, table, bias, targets.ravel(), weights, dice)
 
 
 @register("elmo")
