@@ -31,19 +31,20 @@ def is_host(process):
         return "PLM_HOST" in process.environ()
 
 
-def kill_one(job, run, rng, during_save):
-    """Returns whether a save was under way."""
+def kill_one(job, run, rng, step, during_save):
+    """Soon after that step; or without one, during start-up. Returns whether a save was under way."""
 
     def saving():
         return {path for path in run.glob("checkpoints/*") if not path.name.isdigit()}
 
-    def log_time():
-        return (run / "metrics.jsonl").stat().st_mtime_ns if (run / "metrics.jsonl").exists() else 0
+    def log():
+        path = run / "metrics.jsonl"
+        return (path.stat().st_mtime_ns, path.read_text().count("\n")) if path.exists() else (0, 0)
 
-    earlier, skipped_start = log_time(), during_save or rng.random() < 0.7
-    while skipped_start and log_time() == earlier:
-        time.sleep(0.01)
-    time.sleep(rng.uniform(0.5, 3))
+    earlier = log()
+    while step and (log() == earlier or log()[1] < step):
+        time.sleep(0.005)
+    time.sleep(rng.uniform(0, 0.2) if step else rng.uniform(0.5, 5))
     while during_save and not saving():
         assert job.poll() is None, "the run ended before its last kill"
         time.sleep(0.002)
@@ -62,8 +63,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         unbroken, run = Path(folder, "unbroken"), Path(folder, "run")
         assert launch(options.text, unbroken, steps).wait() == 0
-        for number in range(options.kills):
-            unfinished = kill_one(launch(options.text, run, steps), run, rng, during_save=number % 2)
+        for number, step in enumerate(sorted(rng.sample(range(1, steps - 6 * EVERY), options.kills))):
+            step *= number % 6 != 0
+            unfinished = kill_one(launch(options.text, run, steps), run, rng, step, during_save=number % 2)
             saved = max((int(path.name) for path in run.glob("checkpoints/*") if path.name.isdigit()), default=0)
             print(
                 f"kill {number + 1}: step {saved} is saved" + ", and a later save is unfinished" * unfinished,

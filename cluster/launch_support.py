@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -101,6 +102,7 @@ class Sandbox:
 
     def start(self, script, *words, **options):
         command = [LAUNCH / script, *map(str, words)]
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
         return subprocess.Popen(command, cwd=self.folder, env=self.environment, start_new_session=True, **options)
 
     def run(self, script, *words, status=0):
