@@ -45,11 +45,12 @@ parity: .venv-peer/installed
 	$(PEER)/pytest --quiet --numprocesses 2 --dist loadfile parity
 
 parity-full: .venv-peer/installed
-	$(PEER)/pytest --quiet --capture no --full parity/test_published.py parity/test_training.py
+	$(PEER)/pytest --quiet --capture no --full parity/test_published.py parity/test_training.py parity/test_methods.py
 	$(PEER)/pytest --quiet --full parity/test_fine_tuned.py -k published
 
 bench: install .venv-peer/installed
-	$(BIN)/python bench/step.py --peer $(PEER)/python
+	for method in roberta electra gpt elmo; do $(BIN)/python bench/step.py --method $$method --peer $(PEER)/python; done
+	$(BIN)/python bench/generate.py --peer $(PEER)/python
 	$(if $(TEXT),$(BIN)/python bench/data.py '$(TEXT)',@echo 'Add TEXT=FOLDER to time preparation and input too.')
 	$(if $(TEXT),$(BIN)/python bench/scale.py '$(TEXT)')
 	$(if $(TASKS),$(BIN)/python bench/finetune.py '$(TASKS)' --peer $(PEER)/python,@echo 'Add TASKS=FOLDER to time fine-tuning too.')

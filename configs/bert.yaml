@@ -1,6 +1,6 @@
 # BERT-base: masked tokens and next-sentence prediction, at length 128 for nine tenths of the run and then at 512.
 # Source: Devlin et al. 2019, "BERT: Pre-training of Deep Bidirectional Transformers", arXiv 1810.04805.
-# Departures are listed in docs/training.md. This schedule has not been run to its end here.
+# Departures are listed in docs/methods.md. This schedule has not been run to its end here.
 #
 #   plm train bert data.train=TEXT out=DIR
 

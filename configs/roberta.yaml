@@ -1,6 +1,6 @@
 # RoBERTa-base: the classic encoder, with the paper's large-batch schedule.
 # Source: Liu et al. 2019, "RoBERTa: A Robustly Optimized BERT Pretraining Approach", arXiv 1907.11692.
-# Departures are listed in docs/training.md. This schedule has not been run to its end here.
+# Departures are listed in docs/methods.md. This schedule has not been run to its end here.
 #
 #   plm train roberta data.train=TEXT out=DIR
 
