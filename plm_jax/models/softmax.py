@@ -35,8 +35,8 @@ def summed_cross_entropy(
 ) -> Float[Array, ""]:
     """The weighted sum of the losses. Neither it nor its gradient ever holds all logits.
 
-    With `dice`, samples stand in for all ids but the target, each weighted by how rarely it is drawn (Jean et al. 2015).
-    They follow Zipf's law, so the ids must be in order of falling frequency.
+    With `dice`, samples stand in for all ids but the target, each weighted by how rarely it is drawn (Jean et al.
+    2015). They follow Zipf's law, so the ids must be in order of falling frequency.
     """
     true = (x.astype(jnp.float32) * table[targets]).sum(axis=1) + (0 if bias is None else bias[targets])
     ids = jnp.arange(len(table))
