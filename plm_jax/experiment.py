@@ -143,7 +143,10 @@ def lay_out(experiment: Experiment, mesh: Mesh | None = None) -> tuple[Trainer, 
         phases.append(Phase(each.config, each.steps, each.batches, split, evaluate, objective.flops(each.row_tokens)))
     example = put_batch(phases[0].batches.shuffled(1, phases[0].split), mesh)
     rule = optimizer(config.optimizer, footprint.compute.dtype, arch.layers)
-    return Trainer(objective, rule, mesh, example, config.optimizer.frozen), phases
+    trainer = Trainer(objective, rule, mesh, example, config.optimizer.frozen)
+    if config.optimizer.frozen and len(trainer.shapes["params"]) == 1:
+        raise UserError("This objective has no head, so with optimizer.frozen nothing would be trained.")
+    return trainer, phases
 
 
 def _evaluator(

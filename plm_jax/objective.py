@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.metadata
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -44,6 +45,10 @@ def summarize(terms: Terms) -> dict[str, float]:
     return {"loss": sum(term.weight * means[name] for name, term in terms.items() if term.weight), **means}
 
 
+def perplexity(figures: Mapping[str, float]) -> dict[str, float]:
+    return {"perplexity": math.exp(min(figures["loss"], 700))}
+
+
 class Objective(nn.Module):
     """The part that transfers between runs must be the submodule `backbone`; heads sit beside it."""
 
@@ -70,7 +75,10 @@ class Objective(nn.Module):
     @classmethod
     def check(cls, arch: Architecture, vocabulary: Vocabulary | None) -> None:
         if cls.network and cls.network != arch.network:
-            raise UserError(f"This objective needs {cls.network}, and the model is {arch.network}. Change one of them.")
+            raise UserError(
+                f"This objective needs {cls.network}, and the model is {arch.network}. With init=, choose another "
+                "objective; from scratch, another model.style."
+            )
         if vocabulary and vocabulary.spelled != bool(arch.bilm):
             raise UserError(
                 "ELMo, and no other model, reads whole words. It needs a tokenizer, or a store, made with "

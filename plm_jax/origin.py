@@ -12,6 +12,7 @@ from plm_jax.config import Request, flatten, nest
 from plm_jax.console import say
 from plm_jax.data.tokenizer import MARKERS, Tokenizer, Tokens, load_tokenizer
 from plm_jax.data.vocabulary import add_words
+from plm_jax.data.word_tokenizer import MARKS
 from plm_jax.errors import UserError
 from plm_jax.files import fetched
 from plm_jax.folder import Record, RunFolder
@@ -44,7 +45,13 @@ class Origin:
         return record.stage + (not self.is_own and not config.branch) if record else 0
 
     def weights(self, mesh: Mesh) -> Weights:
-        return with_new_words(self.model.weights(mesh), self.model.tokenizer.vocabulary.size, self.new_words)
+        return self._grown(self.model.weights(mesh))
+
+    def companion_weights(self) -> Weights:
+        return self._grown(self.companion.weights()) if self.companion else {}
+
+    def _grown(self, weights: Weights) -> Weights:
+        return with_new_words(weights, self.model.tokenizer.vocabulary.size, self.new_words)
 
 
 def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin | None, Tokenizer | None]:
@@ -73,7 +80,7 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
         raise UserError(f"{name} has no optimizer state to branch from. Use init= for a published model.")
     path = locate(config.tokenizer.path) if config.tokenizer.path else None
     # ELMo's authors publish no softmax, and so no vocabulary. Further pre-training makes its own.
-    lacks_words = bool(model.arch.bilm) and not model.run and not is_task
+    lacks_words = getattr(model.tokenizer, "known", None) == len(MARKS) and not is_task and not own
     if (
         path
         and not lacks_words
@@ -128,7 +135,7 @@ def _with_inherited_settings(
     found = kind.inherited(
         earlier if earlier["name"] == config.objective["name"] else {}, companion.arch if companion else None
     )
-    found = {key: value for key, value in found.items() if f"objective.{key}" not in request.typed}
+    found = found if request.typed.isdisjoint(f"objective.{key}" for key in found) else {}
     return config.model_copy(update={"objective": config.objective | found}), companion
 
 

@@ -101,7 +101,9 @@ class Model:
         precision = self.config.hardware.precision
         objective = self.objective(Compute("float32" if precision == "auto" else precision))
         if not hasattr(objective, "next_logits"):
-            raise UserError(f"{self._saved.name} was not trained to continue a text. That takes a model such as gpt2.")
+            raise UserError(
+                f"{self._saved.name} does not continue texts. That takes a pre-trained decoder, such as gpt2."
+            )
         return generate(objective, self.params, self._mesh, self.tokenizer, prompt, parse(Decoding, decoding))
 
     def evaluate(self, text: Input | None = None) -> dict[str, float]:

@@ -102,7 +102,7 @@ def _first_state(experiment: Experiment, trainer: Trainer, start: int) -> tuple[
     weights = trainer.objective.inherit(
         origin.weights(trainer.mesh), origin.model.config.objective, config.objective["name"]
     )
-    weights |= trainer.objective.adopt(origin.companion.weights()) if origin.companion else {}
+    weights |= trainer.objective.adopt(origin.companion_weights())
     fitted = fit(weights, trainer.shapes["params"], origin.model.name)
     if fitted.fresh:
         say(f"{origin.model.name} has no {' or '.join(fitted.fresh)}, so that starts untrained.")

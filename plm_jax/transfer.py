@@ -68,7 +68,7 @@ def with_all_words(weights: Weights) -> Weights:
 def with_new_words(weights: Weights, first_id: int, pieces: Sequence[Tokens]) -> Weights:
     """Each new word starts as the mean of its pieces, or else at random. A table's spare rows are used first."""
     grown = {}
-    for name in (WORD_TABLE, WORD_BIAS) if pieces else ():
+    for name in (WORD_TABLE, WORD_BIAS, "generator_head/bias") if pieces else ():
         if (table := weights.get(name)) is not None:
             rows = np.random.RandomState(0).normal(0, 0.02, (len(pieces), *table.shape[1:])).astype(table.dtype)
             for row, ids in enumerate(pieces):

@@ -130,8 +130,26 @@ def test_both_networks_export_and_import(run, narrow, tmp_path):
         )
 
 
-def test_a_task_takes_the_discriminator(run, labelled, tmp_path):
+def test_a_task_takes_the_discriminator_and_pre_training_can_follow(run, labelled, text, tmp_path):
     settings = {"data.train": labelled["classify"], "steps": 1, "optimizer.lr": 1e-30}
     tuned = plm_jax.train("classify", init=run, **settings, out=tmp_path / "run")
     name = "backbone/transformer/layer_1/mlp/up/kernel"
     np.testing.assert_array_equal(open_saved(tuned).weights()[name], open_saved(run).weights()[name])
+    (tmp_path / "words").write_text("zyzzyva")
+    settings = {
+        "data.train": text,
+        "tokenizer.add_words": tmp_path / "words",
+        "steps": 1,
+        "seq_len": 32,
+        "batch_size": 4,
+    }
+    for share in 0.5, 0.25:  # the generator that was carried along, and a new one
+        again = plm_jax.train(
+            "electra", init=tuned, objective={"generator_share": share}, **settings, out=tmp_path / str(share)
+        )
+        assert open_saved(again).weights()["generator_head/bias"].shape == (401,)
+
+
+def test_an_encoder_that_exports_as_electra_has_its_head(narrow):
+    settings = {key: value for key, value in narrow.items() if key != "objective.generator_share"}
+    assert experiment(settings, "roberta").arch.pooler_activation == "gelu"

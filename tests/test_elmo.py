@@ -140,10 +140,14 @@ def test_a_task_learns_its_own_mix_over_a_frozen_or_tuned_network(run, labelled,
     assert plm_jax.load(tuned).evaluate()["accuracy"] > (0.5 if frozen else 0.9)
 
 
-def test_published_weights_go_on_training_with_a_new_vocabulary(published, text, tmp_path):
+def test_published_weights_go_on_training_with_a_new_vocabulary(published, text, labelled, tmp_path):
     with pytest.raises(UserError, match="has no softmax"):
         plm_jax.load(published).evaluate(text)
-    settings = {"init": published, "data.train": text, "seq_len": 32, "batch_size": 12, "out": tmp_path / "run"}
+    tuned = plm_jax.train(
+        "classify", init=published, data={"train": labelled["classify"]}, steps=1, out=tmp_path / "task"
+    )
+    assert experiment({"init": published, "data.train": text}, "elmo").corpus.tokenizer.known > 20
+    settings = {"init": tuned, "data.train": text, "seq_len": 32, "batch_size": 12, "out": tmp_path / "run"}
     plm_jax.train("elmo", **settings, steps=3)
     run = plm_jax.train("elmo", **settings, steps=20)
     assert b" purrs" in plm_jax.load(run).tokenizer.surfaces

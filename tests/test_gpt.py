@@ -58,6 +58,7 @@ def test_rows_are_plain_text_and_nothing_sees_ahead(run, small):
     model = plm_jax.load(run)
     text = batch_at(experiment(small, "gpt"), 1)["text"]
     assert not np.isin(text["ids"][text["segments"] > 0], model.tokenizer.vocabulary.special).any()
+    assert (text["segments"] > 0).all()
     ids = np.arange(20, 40)[None]
     logits = jax.jit(
         lambda ids: model.objective().apply(
@@ -92,7 +93,7 @@ def test_samples_repeat_with_their_seed_and_end_with_the_document(run, trained):
     assert all(text.endswith(".") and text.count("Page") <= 1 for text in texts)
     with pytest.raises(UserError, match="has 0 tokens"):
         model.generate("")
-    with pytest.raises(UserError, match="not trained to continue"):
+    with pytest.raises(UserError, match="does not continue"):
         plm_jax.load(trained).generate("The")
 
 
@@ -141,6 +142,17 @@ def test_a_task_has_the_papers_markers_its_second_loss_and_symmetry(run, tmp_pat
     assert one == pytest.approx(other, abs=1e-4) != third
     with pytest.raises(UserError, match="no class for a task on a decoder"):
         plm_jax.load(tuned).export(tmp_path / "exported")
+    assert plm_jax.load(tuned).tokenizer.vocabulary.end == plm_jax.load(run).tokenizer.vocabulary.end
+
+
+def test_a_decoders_vectors_are_those_of_the_bare_text(run):
+    model = plm_jax.load(run)
+    ids = model.tokenizer.encode_texts(["The owl hoots"])[0][None]
+    expected = jax.jit(
+        lambda: model.objective().apply({"params": model.params}, method=lambda m: m.backbone(ids, ids * 0 + 1))
+    )()[0]
+    np.testing.assert_allclose(model.embed(["The owl hoots"], pooling="words")[0], expected, atol=1e-4)
+    np.testing.assert_allclose(model.embed(["The owl hoots", ""])[0], expected.mean(axis=0), atol=1e-4)
 
 
 def test_objectives_refuse_the_wrong_network(run, trained, text, tmp_path):
@@ -151,6 +163,11 @@ def test_objectives_refuse_the_wrong_network(run, trained, text, tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             plm_jax.train(preset, init=model, data={"train": text}, out=tmp_path / "run")
+
+
+def test_a_frozen_decoder_has_nothing_to_train(small, tmp_path):
+    with pytest.raises(UserError, match="nothing would be trained"):
+        plm_jax.train("gpt", **small, optimizer={"frozen": True}, out=tmp_path / "run")
 
 
 def test_cosine_decay():

@@ -21,11 +21,11 @@ class Rows:
     def __init__(
         self, corpus: Corpus, seq_len: int, cut: Cut, *, train: bool, words: bool = False, framed: bool = True
     ) -> None:
-        self._framed, length = framed, seq_len if framed else seq_len + _FRAME
+        self._framed, name = framed, f"rows-{cut}-{seq_len}" + "-plain" * (not framed)
         self._seq_len, self._vocabulary, self._words = seq_len, corpus.tokenizer.vocabulary, words
         self._shards = shards = [shard for source in corpus.shards(train=train) for shard in source]
         self._tokens, self._documents = ([shard.sliced(name) for shard in shards] for name in ("tokens", "documents"))
-        self._indexes = indexes(shards, f"rows-{cut}-{length}", functools.partial(_index, length, cut), 2)
+        self._indexes = indexes(shards, name, functools.partial(_index, seq_len, cut, _FRAME * framed), 2)
         self._remote = are_remote(shards)
         if words:
             corpus.mark_words(shards)
@@ -95,21 +95,21 @@ def frame(
     return {"ids": ids.reshape(shape), "segments": segments.reshape(shape)}, body.reshape(shape)
 
 
-def row_starts(sentences: np.ndarray, documents: np.ndarray, seq_len: int, cut: Cut) -> np.ndarray:
+def row_starts(sentences: np.ndarray, documents: np.ndarray, seq_len: int, cut: Cut, frame: int = _FRAME) -> np.ndarray:
     """The token at which each row begins, and then the number of tokens.
 
     Lengths are measured in slots: a token's slot is its offset plus the frames of the documents before it.
     """
-    room, tokens = seq_len - _FRAME, int(documents[-1])
-    document_slots = documents + _FRAME * np.arange(len(documents))
+    room, tokens = seq_len - frame, int(documents[-1])
+    document_slots = documents + frame * np.arange(len(documents))
     if cut == "full":
         slots = np.arange(0, document_slots[-1], room)
         document = document_slots.searchsorted(slots, side="right") - 1
-        return np.unique(np.append(np.minimum(slots - _FRAME * document, documents[document + 1]), tokens))
+        return np.unique(np.append(np.minimum(slots - frame * document, documents[document + 1]), tokens))
 
     def boundaries(offsets: np.ndarray) -> tuple[memoryview, ...]:
         """Each offset, the slots used by what ends there, and the slot of what begins there."""
-        ending, beginning = (offsets + _FRAME * (documents.searchsorted(offsets, side) - 1) for side in _SIDES)
+        ending, beginning = (offsets + frame * (documents.searchsorted(offsets, side) - 1) for side in _SIDES)
         return offsets.astype(np.int64).data, ending.data, beginning.data
 
     preferred = [boundaries(documents)] if cut == "doc-sentences" else []
@@ -130,7 +130,7 @@ def row_starts(sentences: np.ndarray, documents: np.ndarray, seq_len: int, cut: 
 _SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
 
 
-def _index(seq_len: int, cut: Cut, shard: Shard) -> np.ndarray:
+def _index(seq_len: int, cut: Cut, frame: int, shard: Shard) -> np.ndarray:
     """For each row, and for the shard's end: its first token, and the first document that begins at or after it."""
-    starts = row_starts(shard.sentences, shard.documents, seq_len, cut)
+    starts = row_starts(shard.sentences, shard.documents, seq_len, cut, frame)
     return np.stack([starts, shard.documents.searchsorted(starts)], axis=1)

@@ -41,11 +41,7 @@ class Vocabulary:
     pair_separators: int = 1  # between the two texts of a pair; RoBERTa has two
     delimiter: int | None = None  # between the two texts of a pair, if that is not `sep`
     spelled: bool = False  # whether its tokens are whole words, which a network reads by their characters
-
-    @property
-    def end(self) -> int | None:
-        """Of a document. The first GPT has no such token."""
-        return None if self.sep == self.unknown else self.sep
+    end: int | None = None  # of a document, for a decoder; the first GPT has no such token
 
 
 class Tokenizer(abc.ABC):
@@ -135,12 +131,14 @@ class Tokenizer(abc.ABC):
 
 def find_roles(ids: Mapping[str, int], origin: str, remedy: str) -> dict[str, Any]:
     """`ids` are those of the special tokens. A published GPT has just one, which then has every role."""
-    roles, own = {}, [name for name in ids if name not in MARKERS.values()]
+    roles: dict[str, Any] = {}
+    own = [name for name in ids if name not in MARKERS.values()]
     lone = own if own in (["<|endoftext|>"], ["<unk>"]) else []
     for role, spellings in SPELLINGS.items():
         if not (found := [ids[spelling] for spelling in (*spellings, *lone) if spelling in ids]):
             raise UserError(f"{origin} has no {' or '.join(spellings)} piece. {remedy}")
         roles[role] = found[0]
+    roles["end"] = None if lone == ["<unk>"] else roles["sep"]
     return roles | {role: ids[marker] for role, marker in MARKERS.items() if marker in ids}
 
 

@@ -23,7 +23,8 @@ FILE = "tokenizer.words"
 MARKS = "<S>", "</S>", "<UNK>"
 START, END, UNKNOWN = range(3)
 BYTES, WORD_LENGTH = 256, 50
-_SENTENCE_START, _SENTENCE_END, _WORD_START, _WORD_END, _FILLER = range(BYTES, BYTES + 5)
+CHARACTERS = BYTES + 5
+_SENTENCE_START, _SENTENCE_END, _WORD_START, _WORD_END, _FILLER = range(BYTES, CHARACTERS)
 _LONGEST = WORD_LENGTH - 2  # bytes; the rest of a word is not seen
 _FEWEST = 2  # occurrences in the sample; rarer words teach the network what `<UNK>` is
 

@@ -147,7 +147,7 @@ def write_config(arch: Architecture, vocabulary: Vocabulary, published: Publishe
     modern = arch.positions == "rotary"
     config = {"model_type": (kind := model_type(arch, published))} | _fixed(arch.style)
     published = published if published and published["model_type"] == kind else None
-    config |= {"pad_token_id": vocabulary.pad, "bos_token_id": vocabulary.cls, "eos_token_id": vocabulary.sep}
+    config |= {"pad_token_id": vocabulary.pad, "bos_token_id": vocabulary.cls, "eos_token_id": vocabulary.end}
     config |= {key: value for key, value in (published or {}).items() if key not in _STALE}
     config |= {key: getattr(arch, field) for field, key in _SIZES.items()}
     config |= {key: getattr(arch, field) for field, (key, _) in (_MODERN if modern else _CLASSIC).items()}

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from plm_jax.data.word_tokenizer import BYTES, MARKS, WORD_LENGTH
+from plm_jax.data.word_tokenizer import BYTES, CHARACTERS, MARKS, WORD_LENGTH
 from plm_jax.errors import UserError
 from plm_jax.models.architecture import STYLES, Architecture, BiLmShape
-from plm_jax.models.bilm import CHARACTERS
 from plm_jax.transfer import Weights, check_shapes
 
 _WORDS = "backbone/embeddings/"

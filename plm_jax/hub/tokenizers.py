@@ -35,7 +35,8 @@ def tokenizer_files(
         config |= {"tokenizer_class": kind, "model_input_names": inputs, "model_max_length": arch.max_positions}
         config |= {f"{role}_token": spelling for role, spelling in _spellings(tokenizer).items()}
     if arch.causal and not of_family:  # a decoder takes its text without a frame
-        config |= {"eos_token": _spellings(tokenizer)["sep"], "model_input_names": ["input_ids", "attention_mask"]}
+        config |= {"model_input_names": ["input_ids", "attention_mask"]}
+        config |= {} if (end := tokenizer.vocabulary.end) is None else {"eos_token": tokenizer.decode([end]).strip()}
         if "tokenizer.json" in files:
             files["tokenizer.json"] = json.dumps(
                 json.loads(files["tokenizer.json"]) | {"post_processor": None}

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Literal, Self
 
+from plm_jax.data.word_tokenizer import CHARACTERS, WORD_LENGTH
 from plm_jax.errors import UserError
 from plm_jax.settings import ModelSettings
 
@@ -93,7 +94,9 @@ class Architecture:
         # A gated MLP has three matrices, so 8/3 of the width costs what a plain one of 4 does.
         mlp_width = 64 * max(1, round(width * 8 / 3 / 64)) if modern else 4 * width
         filters = tuple((size, max(1, count * width // 1024)) for size, count in _FILTERS)
-        layout: dict[str, Any] = STYLES[model.style] | ({"causal": True} if model.causal else {})
+        # Of transformers' encoders only ELECTRA projects its embeddings, so such a one takes its head too.
+        style = "electra" if model.style == "classic" and model.embedding_width not in (None, width) else model.style
+        layout: dict[str, Any] = STYLES[style] | ({"causal": True} if model.causal else {})
         return cls(
             vocab_size=vocab_size,
             layers=model.layers or (2 if elmo else layers),
@@ -165,7 +168,7 @@ class Architecture:
         """Of the backbone."""
         if bilm := self.bilm:
             half, features = self.width // 2, bilm.features
-            characters = bilm.character_width * (261 + sum(size * count for size, count in bilm.filters))
+            characters = bilm.character_width * (CHARACTERS + sum(size * count for size, count in bilm.filters))
             biases = (1 + 2 * bilm.highways) * features + half * (features != half) + 8 * self.layers * self.mlp_width
             return characters + self.layer_weights + biases
         positions = (self.position_offset + self.max_positions) * (self.positions == "learned")
@@ -180,7 +183,7 @@ class Architecture:
     def flops(self, row_tokens: int) -> float:
         """For each token, forward and backward, counted in the usual way: products of matrices, and nothing twice."""
         if bilm := self.bilm:
-            windows = sum((51 - size) * size * count for size, count in bilm.filters)
+            windows = sum((WORD_LENGTH + 1 - size) * size * count for size, count in bilm.filters)
             return 6 * (self.layer_weights + windows * bilm.character_width)
         return 6 * self.layer_weights + 12 * self.layers * row_tokens * self.width
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from plm_jax.data.word_tokenizer import CHARACTERS
 from plm_jax.hashing import fold
 from plm_jax.models.architecture import Architecture, BiLmShape
 from plm_jax.models.layers import Dense, dropout
 from plm_jax.models.transformer import Compute, Ids, Seeds, Vectors
 
-CHARACTERS = 261
 _PLACES = 8, 13, 24  # windows that a chunk of words may stop at
 _WORDS_AT_ONCE = 256
 Spellings = Int[Array, "B L C"]

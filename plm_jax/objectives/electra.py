@@ -59,6 +59,14 @@ class Electra(Roberta):
         return {key: earlier[key] for key in ("generator_share", "generator_shape") if key in earlier}
 
     @nn.nowrap
+    def inherit(self, weights: Weights, earlier: Mapping[str, Any], name: str) -> Weights:
+        """A generator that other runs only carried along is taken if it has the shape that is asked for."""
+        own, kernel = self.generator_arch, weights.get("generator/transformer/layer_0/mlp/up/kernel")
+        if earlier["name"] == name or kernel is None or kernel.shape == (own.width, own.mlp_width):
+            return weights
+        return {key: array for key, array in weights.items() if not key.startswith("generator")}
+
+    @nn.nowrap
     def adopt(self, companion: Weights) -> Weights:
         """Its embeddings are left: in a published pair they equal the discriminator's."""
         layers = {name: array for name, array in companion.items() if not name.startswith("backbone/embeddings/")}

@@ -4,7 +4,6 @@ The loss is the mean of their cross-entropies, through one softmax. Training sam
 held-out text gets all of it. docs/methods.md lists the departures.
 """
 
-import math
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -23,7 +22,7 @@ from plm_jax.models.bilm import BiLm
 from plm_jax.models.layers import dropout
 from plm_jax.models.softmax import summed_cross_entropy
 from plm_jax.models.transformer import Ids, Vectors, continues
-from plm_jax.objective import Batch, Objective, Term, Terms, register
+from plm_jax.objective import Batch, Objective, Term, Terms, perplexity, register
 from plm_jax.objectives.masking import Examples
 from plm_jax.settings import Config, Settings
 
@@ -71,7 +70,7 @@ class Elmo(Objective):
 
     @nn.nowrap
     def derived(self, figures: dict[str, float]) -> dict[str, float]:
-        return {"perplexity": math.exp(min(figures["loss"], 700))}
+        return perplexity(figures)
 
     def setup(self) -> None:
         self.backbone, self.softmax = BiLm(self.arch, self.compute), Softmax(self.words)

@@ -4,7 +4,6 @@ Rows hold plain text without frames. In training, a document's last token predic
 not count that, so its perplexity is the one that transformers gives for the same windows.
 """
 
-import math
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -18,7 +17,7 @@ from plm_jax.errors import UserError
 from plm_jax.models.architecture import Network
 from plm_jax.models.softmax import logits_of, summed_cross_entropy
 from plm_jax.models.transformer import Encoder, Ids, Picked, Vectors, continues
-from plm_jax.objective import Batch, Objective, Term, Terms, register
+from plm_jax.objective import Batch, Objective, Term, Terms, perplexity, register
 from plm_jax.objectives.masking import Examples
 from plm_jax.settings import Config
 
@@ -53,7 +52,7 @@ class Gpt(Objective):
 
     @nn.nowrap
     def derived(self, figures: dict[str, float]) -> dict[str, float]:
-        return {"perplexity": math.exp(min(figures["loss"], 700))}
+        return perplexity(figures)
 
     def setup(self) -> None:
         self.backbone = Encoder(self.arch, self.compute)

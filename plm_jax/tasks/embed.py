@@ -1,5 +1,6 @@
 """A vector for each text or each word, from any model. Nothing trains these; they are tasks so as to run like one."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float
 
 from plm_jax.data.columns import Needs
 from plm_jax.data.records import Record
+from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.models.heads import segment_means
 from plm_jax.objective import Terms
 from plm_jax.settings import Settings
@@ -27,9 +29,26 @@ def _scaled(x: Array, settings: EmbedSettings) -> Array:
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True).clip(1e-12) if settings.normalize else x
 
 
-class Embed(Task):
+def _unframed(encoded: list[list[Piece]]) -> list[list[Piece]]:
+    """As a decoder saw text in pre-training. An empty text keeps its frame."""
+
+    def bare(piece: Piece) -> Piece:
+        fields = {name: array[1:-1] for name, array in piece.fields.items()}
+        return dataclasses.replace(piece, fields=fields, note=None if piece.note is None else piece.note - 1)
+
+    return [[bare(piece) if len(piece) > 2 else piece for piece in own] for own in encoded]
+
+
+class _Vectors(Task):
     Settings: ClassVar[type[Settings]] = EmbedSettings
 
+    def pieces(self, records: Sequence[Record], tokenizer: Tokenizer, seq_len: int) -> list[list[Piece]]:
+        if self.arch.causal:
+            return _unframed(super().pieces(records, tokenizer, seq_len))
+        return super().pieces(records, tokenizer, seq_len)
+
+
+class Embed(_Vectors):
     @classmethod
     def needs(cls, settings: Any) -> Needs:
         return Needs(("label",), pair=False)
@@ -49,10 +68,8 @@ class Embed(Task):
         return [{"vector": own[0]} for own in outputs]
 
 
-class EmbedWords(Tag):
+class EmbedWords(_Vectors, Tag):
     """[words, width] from each word's first token; from ELMo, [layers, words, width]."""
-
-    Settings: ClassVar[type[Settings]] = EmbedSettings
 
     def logits(self, fields: DeviceFields, *, train: bool, aside: Terms | None = None) -> Float[Array, "B L ... D"]:
         if self.arch.bilm:
