@@ -13,7 +13,7 @@ from plm_jax.generate import Decoding, next_token
 from plm_jax.models import softmax
 from plm_jax.optim import learning_rate
 from plm_jax.settings import OptimizerSettings
-from plm_jax.tasks.task import other_order
+from plm_jax.tasks.decoder import other_order
 
 from support import batch_at, experiment, logged, plm, write_jsonl
 

@@ -18,15 +18,14 @@ from plm_jax.data.dataset import same_input
 from plm_jax.data.records import Record
 from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.data.word_tokenizer import WordTokenizer
-from plm_jax.hashing import fold
 from plm_jax.models.bilm import BiLm, Mix
 from plm_jax.models.heads import Transform, segment_means
 from plm_jax.models.layers import Dense, dropout, gelu
-from plm_jax.models.transformer import Encoder, Ids, Picked, Seeds, continues, pick, positions_within
-from plm_jax.objective import Batch, Objective, Term, Terms
-from plm_jax.objectives.gpt import summed_token_loss
+from plm_jax.models.transformer import Encoder, Picked, Seeds, pick
+from plm_jax.objective import Batch, Objective, Terms
 from plm_jax.objectives.masking import Examples
 from plm_jax.settings import Settings
+from plm_jax.tasks.decoder import decoded
 from plm_jax.tasks.labels import Labels, are_same
 from plm_jax.tasks.pieces import Piece, fitted, training_stream
 from plm_jax.transfer import Weights, with_some_words
@@ -209,41 +208,20 @@ class Task(Objective):
         return self.backbone(ids, fields["segments"], types=fields["types"], seeds=seeds, picked=picked)
 
     def _decoded(self, fields: DeviceFields, seeds: Seeds | None, aside: Terms | None) -> Array:
-        """GPT's way: a text's vector is that of its last token. A symmetric pair adds those of both orders."""
-        segments, starts = fields["segments"], fields["starts"]
-        lengths = (segments[:, None] == jnp.arange(1, starts.shape[1] + 1)[:, None]).sum(axis=-1)
-        lasts, orders = None if self.per_token else starts + (lengths - 1).clip(0), [fields["ids"]]
-        if getattr(self.settings, "pair", False) and getattr(self.settings, "symmetric", False):
-            orders.append(other_order(fields["ids"], segments, fields["types"], starts))
-        weight = getattr(self.settings, "lm_weight", 0) if seeds is not None and aside is not None else 0
-        x, total = jnp.zeros((), self.compute.dtype), jnp.zeros(())
-        for number, ids in enumerate(orders):
-            own = self.vectors(
-                {**fields, "ids": ids}, None if seeds is None else fold(seeds, number), None if weight else lasts
-            )
-            if weight:  # a mean within each sequence, and then over sequences
-                shares = continues(segments) / (pick(lengths, (segments - 1).clip(0)) - 1).clip(1)
-                total += summed_token_loss(self.backbone, own, jnp.roll(ids, -1, axis=1), shares)
-            x += pick(own, lasts) if weight and lasts is not None else own
-        if weight and aside is not None:
-            aside["lm"] = Term(total, len(orders) * (lengths > 0).sum(dtype=jnp.float32), weight)
+        own = self.settings.model_dump()
+        symmetric, weight = (
+            bool(own.get("pair") and own.get("symmetric")),
+            own.get("lm_weight", 0) * (seeds is not None),
+        )
+        x, terms = decoded(
+            self.backbone, fields, seeds, per_token=self.per_token, symmetric=symmetric, lm_weight=weight
+        )
+        if aside is not None:
+            aside |= terms
         return x
 
     def terms(self, logits: Array, fields: DeviceFields) -> Terms:
         raise NotImplementedError
-
-
-def other_order(ids: Ids, segments: Ids, types: Ids, starts: Picked) -> Ids:
-    """`start B delimiter A extract` from `start A delimiter B extract`, in which B and what follows have type 1."""
-    members = segments[:, None] == jnp.arange(1, starts.shape[1] + 1)[:, None]
-    own = (segments - 1).clip(0)
-    first, second = (pick((members & (types == kind)[:, None]).sum(axis=-1), own) - 1 for kind in (0, 1))
-    place = positions_within(segments)
-    stays = (place == 0) | (place > first + second) | (segments == 0)
-    source = jnp.select(
-        [stays, place <= second, place == second + 1], [place, place + first, first], place - second - 1
-    )
-    return pick(ids, jnp.arange(ids.shape[1]) - place + source)
 
 
 def describe(encoded: list[list[Piece]], seq_len: int) -> str:
