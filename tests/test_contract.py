@@ -16,11 +16,17 @@ from plm_jax.step import gradient, micro_batch
 
 from support import assert_identical, batch_at, experiment, interrupt_at, logged
 
-# Tasks share the heads in which the two encoders differ, so these add nothing.
+# Tasks share the heads in which the two encoders differ, and a method's own tests train its other network.
 COVERED = {("regress", "classic"), ("tag", "classic"), ("span", "modern"), ("choice", "modern")}
-COVERED |= {("structbert", "classic"), ("elmo", "classic"), ("elmo", "modern")}
+COVERED |= {
+    ("structbert", "classic"),
+    ("elmo", "classic"),
+    ("elmo", "modern"),
+    ("electra", "classic"),
+    ("gpt", "modern"),
+}
 CASES = [(name, style) for name in objectives() for style in ("classic", "modern") if (name, style) not in COVERED]
-CASES += [("elmo", "elmo"), ("choice", "gpt2"), ("choice", "elmo")]
+CASES += [("elmo", "elmo"), ("choice", "gpt2")]
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)

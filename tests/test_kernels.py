@@ -45,8 +45,9 @@ def test_attention_matches_jaxs_own_with_a_window():
     np.testing.assert_allclose(attention.attend(query, key, value, segments, 2, "xla"), expected, atol=1e-5)
 
 
-def test_splash_agrees_with_the_reference_with_a_window_and_at_an_odd_length(interpreted):
-    arch = Architecture.of(ModelSettings(style="modern", size="tiny", window=16), 50, 200)
+@pytest.mark.parametrize("causal", [False, True])
+def test_splash_agrees_with_the_reference_with_a_window_and_at_an_odd_length(interpreted, causal):
+    arch = Architecture.of(ModelSettings(style="modern", size="tiny", window=16, causal=causal), 50, 200)
     assert max(kernels.kernel_errors(Compute("float32", "splash"), arch, 200).values()) < 1e-5
 
 
@@ -83,7 +84,9 @@ def test_doctor_reports_and_a_wrong_gradient_fails_it(monkeypatch):
     assert result.returncode == 0, result.stderr
     for fact in f"jax {jax.__version__}", "Hosts         1", "2 x cpu", "counts 2", "key gradient":
         assert fact in result.stdout
-    monkeypatch.setattr(kernels, "attend", lambda q, k, *others: attention.attend(q, jax.lax.stop_gradient(k), *others))
+    monkeypatch.setattr(
+        kernels, "attend", lambda q, k, *more, **named: attention.attend(q, jax.lax.stop_gradient(k), *more, **named)
+    )
     findings = plm_jax.doctor()
     assert not findings.is_healthy
     assert "key gradient 1.0e+00" in str(findings)

@@ -79,7 +79,7 @@ def test_muon_matches_optaxs(shape):
 
 def test_lamb_matches_optaxs_on_matrices_and_adam_on_the_rest():
     rng = np.random.default_rng(0)
-    params = {"dense": {"kernel": rng.normal(size=(5, 7)), "bias": rng.normal(size=7)}}
+    params = {"dense": {"kernel": rng.standard_normal((5, 7), "f4"), "bias": rng.standard_normal(7, "f4")}}
     settings = {"b1": 0.9, "b2": 0.98, "eps": 1e-6}
     rules = {"kernel": optax.lamb(1, **settings, weight_decay=0.01), "bias": optax.adam(1, **settings)}
     reference = optax.partition(rules, {"dense": {name: name for name in rules}})
