@@ -59,7 +59,7 @@ def main():
     parser.add_argument("text")
     parser.add_argument("--kills", type=int, default=20)
     options, rng = parser.parse_args(), random.Random(0)
-    steps = 15 * options.kills
+    steps = 12 * options.kills + 6 * EVERY
     with tempfile.TemporaryDirectory() as folder:
         unbroken, run = Path(folder, "unbroken"), Path(folder, "run")
         assert launch(options.text, unbroken, steps).wait() == 0

@@ -32,8 +32,7 @@ _FREE = ("out", "steps", "epochs", "hardware.", "checkpoint.", "eval.", "probe."
 class Origin:
     model: Saved
     is_own: bool
-    tokenizer: Tokenizer  # the model's, with any words added
-    new_words: list[Tokens]  # the old pieces of each
+    new_words: list[Tokens]  # the old pieces of each word that the tokenizer gained
     companion: Saved | None = None
 
     def architecture(self, config: Config, vocabulary_size: int) -> Architecture:
@@ -66,9 +65,8 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
         raise UserError("A task starts from weights alone. Give init= in place of branch=.")
     own = folder.path if folder and folder.last_step() else None
     if (name := own or config.init or config.branch) is None:
-        (arch := Architecture.of(config.model, config.tokenizer.vocab_size, config.seq_len)).check_length(
-            config.seq_len
-        )
+        arch = Architecture.of(config.model, config.tokenizer.vocab_size, config.seq_len)
+        arch.check_length(config.seq_len)
         tokenizer = _given_tokenizer(config.tokenizer, request.typed)
         kind.check(arch, tokenizer.vocabulary if tokenizer else None)
         if config.objective.get(kind.companion_key or ""):
@@ -108,7 +106,7 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
         tokenizer, new_words = add_words(tokenizer, fetched(locate(config.tokenizer.add_words)))
     if is_task and model.arch.causal and tokenizer.vocabulary.delimiter is None and not own:
         tokenizer, new_words = tokenizer.with_markers(), new_words + [np.zeros(0, int)] * len(MARKERS)
-    origin = Origin(model, own is not None, tokenizer, new_words, companion)
+    origin = Origin(model, own is not None, new_words, companion)
     return config, origin, _given_tokenizer(config.tokenizer, request.typed) if lacks_words else tokenizer
 
 
