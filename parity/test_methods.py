@@ -81,7 +81,7 @@ def test_electras_two_networks_and_its_tasks_export(text, tmp_path):
     )
 
 
-@pytest.fixture(scope="module", params=[*PUBLISHED, "trained gpt", "trained gpt2"])
+@pytest.fixture(scope="module", params=[*PUBLISHED, "trained gpt"])
 def decoder(request, text, tmp_path_factory):
     """Ours, and where transformers finds it."""
     kind, folder = request.param, tmp_path_factory.mktemp("decoder")

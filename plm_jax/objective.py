@@ -60,6 +60,7 @@ class Objective(nn.Module):
     Settings: ClassVar[type[Settings]] = Settings
     network: ClassVar[Network | None] = None  # that it needs; None takes any
     held_out_keeps: ClassVar[tuple[str, ...]] = ()  # settings that say what is measured, and are not of the recipe
+    muon_scale: ClassVar[float | None] = None  # where it needs another default
     companion_key: ClassVar[str | None] = None  # a setting that may name a second model to start from
 
     @classmethod

@@ -59,6 +59,9 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
     is_task = issubclass(kind := resolve(config.objective)[0], Task)
     if not (config.init or config.branch):
         config = _for_new_model(config, request, kind.from_scratch(config))
+    if kind.muon_scale and "optimizer.muon_scale" not in request.origins:
+        optimizer = config.optimizer.model_copy(update={"muon_scale": float(kind.muon_scale)})
+        config = config.model_copy(update={"optimizer": optimizer})
     if folder and not (is_task or config.steps or config.epochs):
         raise UserError("Say how long to train, with steps= or epochs=.")
     if is_task and config.branch:

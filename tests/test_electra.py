@@ -153,3 +153,10 @@ def test_a_task_takes_the_discriminator_and_pre_training_can_follow(run, labelle
 def test_an_encoder_that_exports_as_electra_has_its_head(narrow):
     settings = {key: value for key, value in narrow.items() if key != "objective.generator_share"}
     assert experiment(settings, "roberta").arch.pooler_activation == "gelu"
+
+
+def test_muon_is_gentler_with_a_discriminator_unless_told_otherwise(small):
+    def scale(**overrides):
+        return experiment(small | {"objective.name": "electra"} | overrides).config.optimizer.muon_scale
+
+    assert (scale(), scale(optimizer={"muon_scale": 12})) == (1, 12)

@@ -64,6 +64,7 @@ def shuffle_trigrams(masked: Masked, examples: Examples, vocabulary: Vocabulary,
 class StructBert(MaskedTokens):
     Settings: ClassVar[type[Settings]] = StructBertSettings
     held_out_keeps: ClassVar[tuple[str, ...]] = ("shuffle_rate", "sentence_task")
+    muon_scale: ClassVar[float | None] = 3  # at the usual 12 the result fine-tunes no better than random weights
 
     @property
     def relations(self) -> tuple[int, ...]:
