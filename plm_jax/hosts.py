@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 from plm_jax.bucket import is_outage, is_remote
 from plm_jax.errors import OutageError, TrainingError, UserError
 from plm_jax.files import PARTIAL, write_bytes
-from plm_jax.signals import interrupting
+from plm_jax.signals import interrupting, postponed
 
 Value = TypeVar("Value")
 _HEARTBEAT_SECONDS = 40
@@ -139,9 +139,10 @@ def exchange(value: Value) -> list[Value]:
     """Every host's value, through JSON. If a host failed on its way here, all raise its error."""
     if _job.count == 1:
         return [value]
-    messages = _messages({"value": value}, _LONGEST_WAIT_SECONDS)
-    if failure := _failure_among(messages):
-        raise failure
+    with postponed():  # a host that broke off here would go on to an exchange that the others, failing, never reach
+        messages = _messages({"value": value}, _LONGEST_WAIT_SECONDS)
+        if failure := _failure_among(messages):
+            raise failure
     return [message["value"] for message in messages]
 
 
@@ -189,14 +190,15 @@ def require_same(facts: dict[str, Any], remedy: str) -> None:
 def together() -> Iterator[None]:
     """Joins the job. The block ends on all hosts or fails on all, with one error."""
     join()
-    try:
-        with interrupting():
+    with interrupting():
+        try:
             yield
             wait()
-    except (Exception, KeyboardInterrupt) as error:
-        if error is _job.shared_failure:
-            raise
-        raise (_spread(error) if _job.count > 1 else as_outage(error) or error) from error.__cause__
+        except (Exception, KeyboardInterrupt) as error:
+            cut_short = error.__context__ if isinstance(error, KeyboardInterrupt) else None
+            if _job.shared_failure and _job.shared_failure in (error, cut_short):
+                raise
+            raise (_spread(error) if _job.count > 1 else as_outage(error) or error) from error.__cause__
 
 
 def as_outage(error: BaseException) -> OutageError | None:

@@ -28,6 +28,16 @@ def interrupting() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
+def postponed() -> Iterator[None]:
+    """A signal acts once the block is over; or never, if the block fails anyway."""
+    noted: list[int] = []
+    with _handling(lambda number, _: noted.append(number), signal.SIGINT, signal.SIGTERM):
+        yield
+    for number in noted:
+        signal.raise_signal(number)
+
+
+@contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """A second Ctrl-C acts as it usually would. A second SIGTERM does not: schedulers and launchers each send one."""
     stop, usual = threading.Event(), signal.getsignal(signal.SIGINT)
