@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from plm_jax.health import Findings
     from plm_jax.predict import Model
 
-__all__ = ["TrainingError", "UserError", "doctor", "load", "plan", "prepare", "train"]
+__all__ = ["TrainingError", "UserError", "doctor", "load", "plan", "prepare", "self_train", "train"]
 
 
 def train(config: str | os.PathLike[str], /, **overrides: Any) -> Path:
@@ -27,19 +27,41 @@ def train(config: str | os.PathLike[str], /, **overrides: Any) -> Path:
         return seeds.train(request)
 
 
+def self_train(config: str | os.PathLike[str], /, **overrides: Any) -> Path:
+    """Trains teachers and students, or resumes that. The folder that it returns holds `verdict.txt`, and is a model."""
+    with _job():
+        from plm_jax.config import load_config
+        from plm_jax.selftrain.settings import SelfTraining
+
+        request = load_config(config, overrides, SelfTraining)
+        from plm_jax.selftrain import pipeline
+
+        return pipeline.self_train(request)
+
+
 def prepare(config: str | os.PathLike[str], /, *, part: str | None = None, **overrides: Any) -> list[Path]:
     """Builds the tokenizer and the token stores, and returns the store of each source in `data.train`.
 
+    A self-training config gives its sentence bank instead.
     With `part="3/16"` it is one task of a job array, and returns nothing unless it is the last to finish.
     """
     with _job(on_devices=False):
         from plm_jax.config import load_config
-        from plm_jax.data.prepare import ArrayTask
+        from plm_jax.data.prepare import ArrayTask, LeftToOthers
+        from plm_jax.selftrain.settings import SelfTraining
 
-        request, task = load_config(config, overrides), None if part is None else ArrayTask.parse(part)
-        from plm_jax import run
+        request, task = load_config(config, overrides, SelfTraining), None if part is None else ArrayTask.parse(part)
+        try:
+            if isinstance(request.config, SelfTraining):
+                heap.keep_freed_memory()
+                from plm_jax.selftrain.building import open_bank
 
-        return run.prepare(request, task)
+                return [open_bank(request.config, task)[0].folder]
+            from plm_jax import run
+
+            return run.prepare(request, task)
+        except LeftToOthers:
+            return []
 
 
 def plan(

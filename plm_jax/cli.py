@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -41,12 +42,18 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def self_train(config: ConfigName, overrides: Overrides = None) -> None:
+    """Train a teacher, label retrieved sentences, train a student, and print whether it helped."""
+    _show((plm_jax.self_train(config, **_parsed(overrides)) / "verdict.txt").read_text("utf-8").rstrip())
+
+
+@app.command()
 def prepare(
     config: ConfigName,
     overrides: Overrides = None,
     part: Annotated[str | None, typer.Option(metavar="I/N", help="Be task I, from 0, of a job array of N.")] = None,
 ) -> None:
-    """Build the tokenizer and token stores only, and print where they are."""
+    """Build the tokenizer and token stores only, or the sentence bank, and print where they are."""
     for store in plm_jax.prepare(config, part=part, **_parsed(overrides, "part")):
         _show(store)
 
@@ -218,6 +225,7 @@ def main() -> None:
 
 
 def _exit(status: int, message: str = "") -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a host that died on its way out would abort the others
     hosts = sys.modules.get("plm_jax.hosts")
     if message and (not hosts or hosts.is_lead() or hosts.is_stranded()):
         print(message, file=sys.stderr, flush=True)

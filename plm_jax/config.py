@@ -17,7 +17,13 @@ from plm_jax.settings import Config, parse
 _PACKAGE = Path(__file__).parent
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-_WHOLE_VALUES = ("data.train", "data.eval", "data.general")  # their mappings are keyed by paths, which may hold dots
+_WHOLE_VALUES = (
+    "data.train",
+    "data.eval",
+    "data.general",
+    "data.bank",
+    "data.test",
+)  # their mappings are keyed by paths, which may hold dots
 # Setting the first unsets an inherited second.
 _ALTERNATIVES = {"steps": "epochs", "epochs": "steps", "init": "branch", "branch": "init"}
 _ALTERNATIVES["optimizer.lr"] = "optimizer.lr_batch_size"
@@ -45,17 +51,23 @@ def presets() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
-def load_config(name: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Request:
+def load_config(
+    name: str | os.PathLike[str], overrides: Mapping[str, Any], with_bank: type[Config] | None = None
+) -> Request:
+    """`with_bank` is the type of a config that has `data.bank`, where the caller takes one."""
     path = _locate(str(name), Path())
     entries = {"out": _Entry(f"runs/{path.stem}", from_preset=True)}
     for layer in [*_layers(path, ()), {key: _Entry(value) for key, value in flatten(overrides)}]:
         for key in layer:
             entries.pop(_ALTERNATIVES.get(key, ""), None)
         entries |= layer
+    if "data.bank" in entries and not with_bank:
+        raise UserError(f"With data.bank, {name} is a config for self-training. Run it with plm self-train.")
     if missing := [key for key, entry in entries.items() if entry.value == _REQUIRED]:
         raise UserError(f"{name} needs a value for {missing[0]}. Add {missing[0]}=... to the command.")
     origins = {key: entry.origin for key, entry in entries.items()}
-    config = parse(Config, nest({key: entry.value for key, entry in entries.items()}), origins=origins)
+    kind = with_bank if with_bank and "data.bank" in entries else Config
+    config = parse(kind, nest({key: entry.value for key, entry in entries.items()}), origins=origins)
     if full := config.optimizer.lr_batch_size:  # a large batch's rate would wreck a model at a small batch
         scaled = {"lr": config.optimizer.lr * math.sqrt(min(1, config.batch_size / full)), "lr_batch_size": None}
         config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update=scaled)})

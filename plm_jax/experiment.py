@@ -119,7 +119,7 @@ def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, a
     )
     for title, encoded in ("Training", train), ("Held out", held_out):
         if encoded:
-            say(f"{title:<14}{describe(encoded, config.seq_len)}")
+            say(f"{title:<14}{describe(task, encoded, config.seq_len)}")
     if not any(own[0].usable for own in train):
         raise UserError(f"{dataset.train[0].where}: no answer is in its context, here or further on. Check data.label.")
     task = task.narrowed(train + held_out) if config.init else task

@@ -14,7 +14,7 @@ from plm_jax.files import atomically
 from plm_jax.hub.configs import model_type, write_config
 from plm_jax.hub.download import WEIGHTS
 from plm_jax.hub.elmo import export_elmo
-from plm_jax.hub.heads import write_task
+from plm_jax.hub.heads import write_pooling, write_task
 from plm_jax.hub.names import FAMILIES
 from plm_jax.hub.tokenizers import tokenizer_files
 from plm_jax.hub.weights import export_weights
@@ -58,7 +58,7 @@ def _write(model: Saved, objective: Objective, weights: Weights, seq_len: int, f
     config, ending, tokenizing = write_config(model.arch, model.tokenizer.vocabulary, model.published), "", {}
     if isinstance(objective, Task):
         (weights, section), ending = objective.exported(weights), objective.exported_as
-        config |= write_task(section, objective.outputs, seq_len)
+        config |= write_task(section, objective.outputs, seq_len) if ending else {}
         tokenizing["model_max_length"] = seq_len
         if objective.needs(objective.settings).words and getattr(model.tokenizer, "is_byte_level", False):
             tokenizing["add_prefix_space"] = True
@@ -67,9 +67,12 @@ def _write(model: Saved, objective: Objective, weights: Weights, seq_len: int, f
         "config.json": json.dumps(config | {"architectures": [kind]}, indent=1).encode(),
         "README.md": _card(model, kind, sum(tensor.size for tensor in tensors.values())).encode(),
     }
+    if isinstance(objective, Task) and not ending:
+        files |= write_pooling(model.pooling()[0] or {"pooling": "mean", "normalize": True}, model.arch.width, seq_len)
     folder.mkdir()
     safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
     for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
     shutil.copymode(folder / "config.json", folder / WEIGHTS)  # safetensors lets only the owner read
 

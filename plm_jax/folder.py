@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from plm_jax.settings import Config, parse
 from plm_jax.transfer import Weights
 
 SEEDS = "seeds.json"  # marks a folder of runs, one for each seed
+SELF_TRAINING = "self-training.json"  # and one of teachers and students
 _RECORD = "run.json"
 _CARRIED = "carried.safetensors"
 
@@ -74,7 +76,7 @@ class RunFolder:
         return safetensors.numpy.load((self.path / _CARRIED).read_bytes()) if (self.path / _CARRIED).exists() else {}
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[Callable[[], None]]:
+    def claimed(self, record: str = _RECORD) -> Iterator[Callable[[], None]]:
         """Holds the folder for one job, through its lead. It yields a check that the folder is still held."""
 
         def refuse() -> None:
@@ -83,8 +85,9 @@ class RunFolder:
         with contextlib.ExitStack() as stack:
             check: Callable[[], None] = lambda: None  # noqa: E731
             if hosts.is_lead():
-                if self.path.is_file() or (self._entries() and not (self.path / _RECORD).exists()):
-                    raise UserError(f"{self.path} exists and is not a run folder. Choose another with out=.")
+                if self.path.is_file() or (self._entries() and not (self.path / record).exists()):
+                    kind = "run" if record == _RECORD else "self-training"
+                    raise UserError(f"{self.path} exists and is not a {kind} folder. Choose another with out=.")
                 lock = stack.enter_context(contextlib.ExitStack())
                 check = lock.enter_context(locked(self.path, refuse))
                 stack.callback(self._release, lock)
@@ -119,8 +122,10 @@ class RunFolder:
 def find_checkpoint(model: str | os.PathLike[str], *, last: bool = False) -> tuple[RunFolder, Path]:
     """Takes one checkpoint; or a run folder, for its best checkpoint if it has one and otherwise its last."""
     path = locate(model)
-    if (path / SEEDS).is_file():
-        path /= Path(read_record(path / SEEDS)["best"]).name
+    if index := next((path / name for name in (SEEDS, SELF_TRAINING) if (path / name).is_file()), None):
+        if (best := read_record(index).get("best")) is None:
+            raise UserError(f"{path} has no verdict yet. Let plm self-train finish, or name one of the runs in it.")
+        path = path.joinpath(*re.findall(r"\w[\w-]*", best))
     is_checkpoint = path.name.isdigit() and (path.absolute().parent.parent / _RECORD).is_file()
     is_checkpoint &= path.absolute().parent.name == "checkpoints"
     run = RunFolder(path.absolute().parent.parent if is_checkpoint else path)

@@ -1,5 +1,6 @@
 """A task's network over any records. They are packed by length, and the results come back in the input's order."""
 
+import bisect
 import collections
 import functools
 import itertools
@@ -26,7 +27,7 @@ from plm_jax.tasks.pieces import Piece, layout_like
 from plm_jax.tasks.task import Prediction, Task
 
 _CHUNK = 4096  # records that are in memory at once
-_SHORT = 128  # tokens; a few long texts must not make every row long
+_SHORT = 64, 128  # tokens; a few long texts must not make every row long
 _WORTH_A_PROGRAM = 30_000  # tokens of short texts
 
 
@@ -67,10 +68,13 @@ class Inference:
     ) -> tuple[list[list[np.ndarray]], Terms]:
         """Each piece's outputs, and the sums of the terms. `report` is told the share that is done."""
         pieces = [piece for own in encoded for piece in own]
-        apart = sum(len(piece) for piece in pieces if len(piece) <= _SHORT) > _WORTH_A_PROGRAM
+        limits: list[int] = []
+        for limit in _SHORT:
+            if sum(n for n in map(len, pieces) if max(limits, default=0) < n <= limit) > _WORTH_A_PROGRAM:
+                limits.append(limit)
         groups = collections.defaultdict(list)
         for index, piece in enumerate(pieces):
-            groups[apart and len(piece) > _SHORT].append(index)
+            groups[bisect.bisect_left(limits, len(piece))].append(index)
         outputs: dict[int, np.ndarray] = {}
         sums: Terms = {}
         for indices in groups.values():
@@ -123,4 +127,4 @@ class TaskEvaluator:
             outputs, terms = self._inference.run(params, self.encoded, lambda share: advance(int(share * 1000), ""))
         if not math.isfinite(loss := summarize(terms)["loss"]):
             return {"loss": loss}
-        return {"loss": loss} | task.score(self._records, task.predict(self._records, self.encoded, outputs))
+        return {"loss": loss} | task.figures(self._records, self.encoded, outputs)

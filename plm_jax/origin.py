@@ -77,6 +77,7 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
         return config, None, tokenizer
 
     model = open_saved(name, last=bool(own or config.branch))
+    model = model.shortened(config.keep_layers) if config.keep_layers and not own else model
     if config.branch and not model.run:
         raise UserError(f"{name} has no optimizer state to branch from. Use init= for a published model.")
     path = locate(config.tokenizer.path) if config.tokenizer.path else None
@@ -96,8 +97,10 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
     if own and not is_task:  # a task's settings are complete only once its files are read
         _refuse_other_settings(model, config)
     elif config.branch and model.record and not own:
-        trunk = _experiment(model.record.config)
-        changes = _differences({key: trunk[key] for key in trunk if key not in ("init", "branch")}, _experiment(config))
+        trunk = experiment_of(model.record.config)
+        changes = differences(
+            {key: trunk[key] for key in trunk if key not in ("init", "branch")}, experiment_of(config)
+        )
         say(f"Branching from {model.name} " + (f"with these changes:\n{changes}" if changes else "with its settings."))
     model.arch.check_length(config.seq_len)
     if not model.run and not is_task:
@@ -204,31 +207,31 @@ def _inherit(config: Config, request: Request, model: Saved, lacks_words: bool) 
     if "seq_len" not in request.typed and model.arch.positions == "learned":
         inherited = inherited.model_copy(update={"seq_len": min(config.seq_len, model.arch.max_positions)})
 
-    saved, fixed = _experiment(inherited), set(request.typed)
+    saved, fixed = experiment_of(inherited), set(request.typed)
     if config.branch:  # their state is loaded too
         saved |= {"optimizer.name": theirs.optimizer.name, "objective.name": theirs.objective["name"]}
         fixed |= {"optimizer.name", "objective.name"}
-    if lines := _differences({key: value for key, value in saved.items() if key in fixed}, _experiment(config)):
+    if lines := differences({key: value for key, value in saved.items() if key in fixed}, experiment_of(config)):
         raise UserError(f"These settings come with the weights in {model.name}, and cannot change:\n{lines}")
     return inherited
 
 
-def _experiment(config: Config) -> dict[str, Any]:
+def experiment_of(config: Config) -> dict[str, Any]:
     return {key: value for key, value in flatten(config.model_dump(mode="json")) if not key.startswith(_FREE)}
 
 
-def _differences(saved: dict[str, Any], asked: dict[str, Any]) -> str:
+def differences(saved: dict[str, Any], asked: dict[str, Any]) -> str:
     changed = {key: old for key, old in saved.items() if old != asked.get(key)}
     return "\n".join(f"  {key}: {old} there, {asked.get(key)} now" for key, old in changed.items())
 
 
 def _refuse_other_settings(model: Saved, config: Config) -> None:
     assert model.record
-    _refuse_other(model, _experiment(_with_objective_defaults(model.record.config)), _experiment(config))
+    _refuse_other(model, experiment_of(_with_objective_defaults(model.record.config)), experiment_of(config))
 
 
 def _refuse_other(model: Saved, saved: dict[str, Any], asked: dict[str, Any]) -> None:
-    if lines := _differences(saved, asked):
+    if lines := differences(saved, asked):
         raise UserError(
             f"{model.name} holds a different experiment:\n{lines}\nChoose another out=. To build on this run, start "
             f"from either branch={model.name} (weights, optimizer and step) or init={model.name} (weights only)."

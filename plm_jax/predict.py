@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,7 +27,6 @@ from plm_jax.evaluate import Evaluator
 from plm_jax.export import export
 from plm_jax.fill import fill_masks
 from plm_jax.generate import Decoding, generate
-from plm_jax.hub.heads import read_pooling
 from plm_jax.inference import Inference, TaskEvaluator
 from plm_jax.kernels import choose_compute
 from plm_jax.machine import this_machine
@@ -42,7 +42,9 @@ from plm_jax.tasks.setup import read_labelled, records_of
 from plm_jax.tasks.task import Prediction, Task, describe
 
 _USE_KEYS = ("seq_len", "hardware.", *(f"data.{name}" for name in Reading.model_fields))
-_USE_KEYS += tuple(f"objective.{name}" for name in ("name", "labels", "unanswerable", "longest_answer", "overlap"))
+_USE_KEYS += tuple(
+    f"objective.{name}" for name in ("name", "labels", "unanswerable", "longest_answer", "overlap", "scores", "pooling")
+)
 
 FileName = str | os.PathLike[str]
 Input = FileName | Iterable[Any]  # a file; or texts, pairs of texts, lists of words, mappings, or a data frame
@@ -137,7 +139,7 @@ class Model:
 
     def embed_each(self, records: Input, *, pooling: str | None = None, normalize: bool | None = None) -> Iterator[Any]:
         saved, config = self._saved, self.config
-        theirs, length = ({}, None) if pooling else read_pooling(saved.location, saved.name)
+        theirs, length = ({}, None) if pooling else saved.pooling()
         if length and not self._chose_length:
             config = config.model_copy(update={"seq_len": min(length, saved.arch.max_positions)})
         chosen = {key: value for key, value in (("pooling", pooling), ("normalize", normalize)) if value is not None}
@@ -174,7 +176,7 @@ class Model:
                 say(f"{table.name}: {count:,} records as {table.kind}, {table.describe_columns()}")
             records: Iterable[Record] = (record for table in open_tables(source, needs) for record in table.records)
         else:
-            records = in_memory(given, self.config.data, needs)
+            records, total = in_memory(given, self.config.data, needs), operator.length_hint(given)
 
         def results() -> Iterator[tuple[Record, Prediction]]:
             with self._needing_heads():
@@ -196,7 +198,7 @@ class Model:
         if not records:
             raise UserError("There are no records to evaluate on.")
         evaluator = TaskEvaluator(self._inference(task, self.config), records)
-        say(describe(evaluator.encoded, self.config.seq_len))
+        say(describe(task, evaluator.encoded, self.config.seq_len))
         return evaluator(self.params)
 
     def _evaluate_text(self, text: Input | None) -> dict[str, float]:
@@ -227,7 +229,7 @@ class Model:
 
 def _changed(saved: dict[str, Any], asked: dict[str, Any], model: str) -> dict[str, Any]:
     if asked.get("name", saved["name"]) != saved["name"]:
-        if issubclass(resolve(asked)[0], Task):
+        if issubclass(kind := resolve(asked)[0], Task) and kind.exported_as:
             raise UserError(f"{model} has not learned {asked['name']}. Fine-tune it first, with init={model}.")
         return asked
     labels = getattr(resolve(section := saved | asked)[1], "labels", None) or ()

@@ -1,7 +1,6 @@
 """Downstream quality while pre-training: at each evaluation a copy of the encoder is fine-tuned briefly, and scored."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,7 @@ from plm_jax.experiment import Experiment, lay_out, set_up_task
 from plm_jax.loop import Phase
 from plm_jax.objective import resolve
 from plm_jax.optim import learning_rate
-from plm_jax.settings import Config, ProbeSettings
+from plm_jax.settings import Config, ProbeSettings, keys_under
 from plm_jax.sharding import put_batch
 from plm_jax.tasks.setup import read_files, records_of
 from plm_jax.tasks.task import Task
@@ -45,15 +44,11 @@ def check_probe(config: Config) -> None:
         kind, settings = resolve(request.config.objective)
         if not issubclass(kind, Task):
             raise UserError(f"probe.task={config.probe.task} is not a task. Name one, such as classify or tag.")
-        try:
+        with keys_under("probe", ProbeSettings):
             train, evaluation = read_files(kind, settings, request.config)
             kind.fit(settings, records := records_of(train), {})
             if not evaluation and not hold_out(records, request.config.data, kind.stratum, kind.group)[1]:
                 raise UserError(f"{records[0].where.file} is too small to hold any of it out. Give data.eval.")
-        except UserError as error:
-            raise UserError(
-                re.sub(rf"(?<= )data\.(?={'|'.join(ProbeSettings.model_fields)})", "probe.", str(error))
-            ) from None
 
 
 def with_probe(experiment: Experiment, phases: list[Phase], mesh: Mesh) -> list[Phase]:

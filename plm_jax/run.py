@@ -11,9 +11,10 @@ from plm_jax.bucket import locate
 from plm_jax.checkpoint import Saver, restore
 from plm_jax.config import Request
 from plm_jax.console import say
+from plm_jax.data.columns import Columns
 from plm_jax.data.corpus import Corpus
 from plm_jax.data.dataset import Dataset
-from plm_jax.data.prepare import ArrayTask, LeftToOthers
+from plm_jax.data.prepare import ArrayTask
 from plm_jax.errors import UserError
 from plm_jax.experiment import Experiment, lay_out, set_up
 from plm_jax.folder import Record, RunFolder
@@ -28,14 +29,12 @@ from plm_jax.transfer import Weights, fit
 
 
 def prepare(request: Request, task: ArrayTask | None) -> list[Path]:
-    try:
-        corpus = set_up(request, task=task).corpus
-    except LeftToOthers:
-        return []
+    corpus = set_up(request, task=task).corpus
     return [store.folder for _, store in corpus.train] if isinstance(corpus, Corpus) else []
 
 
-def train(request: Request) -> Path:
+def train(request: Request, columns: Columns | None = None) -> Path:
+    """`columns` are those of the user's own file, if a task's training file was made from one."""
     hardware.cache_compiled_programs()
     folder = RunFolder(locate(request.config.out))
     if (store := request.config.data.store) and f"{locate(store).absolute()}/".startswith(f"{folder.path.absolute()}/"):
@@ -44,7 +43,7 @@ def train(request: Request) -> Path:
         check_probe(request.config)
         experiment = set_up(request, folder)
         config, corpus, steps = experiment.config, experiment.corpus, experiment.steps
-        columns = corpus.columns if isinstance(corpus, Dataset) else {}
+        columns = columns or (corpus.columns if isinstance(corpus, Dataset) else {})
         record = Record(config, experiment.arch, corpus.identity(), steps, corpus.unigram_loss(), columns)
         start, record = place_in_history(experiment.origin, record, request)
         facts = {"the text": record.data, "the tokenizer": corpus.tokenizer.digest, "the last checkpoint": start}

@@ -20,11 +20,11 @@ from plm_jax.folder import Record, RunFolder, find_checkpoint
 from plm_jax.hub.configs import OWN_KEY, Published, read_config
 from plm_jax.hub.download import download
 from plm_jax.hub.elmo import elmo_files, import_elmo, read_options
-from plm_jax.hub.heads import read_objective
+from plm_jax.hub.heads import read_objective, read_pooling
 from plm_jax.hub.weights import import_weights
 from plm_jax.models.architecture import Architecture
 from plm_jax.settings import Config, TokenizerSettings
-from plm_jax.transfer import Weights, with_all_words
+from plm_jax.transfer import Weights, with_all_words, with_first_layers
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -40,6 +40,7 @@ class Saved:
     location: Path  # of its weights
     run: RunFolder | None = None
     record: Record | None = None
+    whole: "Saved | None" = None  # the model of whose layers it keeps the first
 
     @property
     def step(self) -> int:
@@ -50,12 +51,30 @@ class Saved:
 
         They are on the host, unless there is a `mesh` for a run's layers to go straight to.
         """
+        if self.whole:
+            return with_first_layers(self.whole.weights(mesh), self.arch.layers)
         if self.run:
             return with_all_words(self.run.carried() | read_params(self.location, mesh))
         if self.arch.bilm:
             return import_elmo(self.location, self.arch)
         assert self.published
         return import_weights(self.location, self.published, self.arch, self.name)
+
+    def pooling(self) -> tuple[dict[str, Any], int | None]:
+        """The settings with which it embeds sentences, if it was trained to, and its longest input."""
+        if (section := self.config.objective)["name"] == "sase":
+            return {"pooling": section["pooling"], "normalize": True}, None
+        return read_pooling(self.location, self.name)
+
+    def shortened(self, layers: int) -> "Saved":
+        if self.arch.bilm or layers > self.arch.layers:
+            found = "is a biLM" if self.arch.bilm else f"has {self.arch.layers} layers"
+            raise UserError(
+                f"Keeping {layers} layers needs a transformer of at least so many, and {self.name} {found}."
+            )
+        arch = dataclasses.replace(self.arch, layers=layers)
+        model = self.config.model.model_copy(update={"layers": layers})
+        return dataclasses.replace(self, arch=arch, config=self.config.model_copy(update={"model": model}), whole=self)
 
 
 def open_saved(model: str | os.PathLike[str], *, last: bool = False) -> Saved:

@@ -1,10 +1,12 @@
 """Every setting, with its type and default. An objective's own settings stand in its file."""
 
 import codecs
+import contextlib
 import difflib
 import itertools
+import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
@@ -205,6 +207,7 @@ class EarlyPhase(Settings):
 class Config(Settings):
     out: str = "runs/run"
     init: str | None = None
+    keep_layers: PositiveInt | None = None
     branch: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     seeds: Annotated[int, Field(ge=1, le=1000)] = 1
@@ -230,6 +233,8 @@ class Config(Settings):
             raise ValueError("give steps or epochs, not both")
         if self.init and self.branch:
             raise ValueError("give init (weights only) or branch (weights, optimizer and step), not both")
+        if self.keep_layers and not self.init:
+            raise ValueError("keep_layers shortens the model that init names. From scratch, set model.layers")
         if any(first.until >= second.until for first, second in itertools.pairwise(self.phases)):
             raise ValueError("each of the phases must have a larger `until` than the one before")
         return self
@@ -271,6 +276,15 @@ def parse(kind: type[S], values: Mapping[str, Any], prefix: str = "", origins: M
     else:
         message = f"{key}={fault['input']}: {reason}."
     raise UserError(f"{origins[written]}: {message}" if origins and origins.get(written) else message)
+
+
+@contextlib.contextmanager
+def keys_under(section: str, kind: type[Settings]) -> Iterator[None]:
+    """Readers' messages name keys under `data`. For files that another section describes, they name its keys."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(re.sub(rf"(?<= )data\.(?={'|'.join(kind.model_fields)})", f"{section}.", str(error))) from None
 
 
 def _keys(kind: type[Settings], prefix: str) -> list[str]:

@@ -50,6 +50,11 @@ def check_shapes(found: dict[str, tuple[int, ...]], needed: dict[str, tuple[int,
         raise UserError(f"{origin} does not fit its architecture in {len(unfit)} weights: {listed}.")
 
 
+def with_first_layers(weights: Weights, count: int) -> Weights:
+    kept = tuple(f"{LAYERS}layer_{number}/" for number in range(count))
+    return {name: array for name, array in weights.items() if name.startswith(kept) or f"{LAYERS}layer_" not in name}
+
+
 def with_some_words(weights: Weights, ids: np.ndarray) -> Weights:
     """The word table keeps these rows. The whole one becomes a head that nothing uses, and so stays in the run."""
     return weights | {WORD_TABLE: weights[WORD_TABLE][ids], _ALL_WORDS: weights[WORD_TABLE], _OWN_IDS: ids}

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from support import TASKS, make_documents, make_records, write_jsonl
+from support import TASKS, make_documents, make_paraphrases, make_records, write_jsonl
 
 # Set before any import of JAX. Worker processes inherit the folder, and so share compiled programs.
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -49,7 +49,8 @@ def text(tmp_path_factory):
 @pytest.fixture(scope="session")
 def labelled(tmp_path_factory):
     folder = tmp_path_factory.mktemp("labelled")
-    return {task: write_jsonl(folder / f"{task}.jsonl", make_records(task, 600)) for task in TASKS}
+    records = {task: make_records(task, 600) for task in TASKS} | {"sase": make_paraphrases(600)}
+    return {task: write_jsonl(folder / f"{task}.jsonl", own) for task, own in records.items()}
 
 
 @pytest.fixture(scope="session")

@@ -148,6 +148,16 @@ def make_records(task, count, seed=0):
     return records
 
 
+def make_paraphrases(count, seed=0):
+    """Two ways to speak of an animal in a place."""
+    rng = random.Random(seed)
+    scenes = [(rng.choice(list(SOUNDS)), rng.choice(PLACES), rng.choice(PLACES)) for _ in range(count)]
+    return [
+        {"text": f"The {animal} {SOUNDS[animal]} in the {place}", "text_pair": f"{place} {other} in the {animal}"}
+        for animal, place, other in scenes
+    ]
+
+
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
     return path

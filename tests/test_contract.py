@@ -24,6 +24,7 @@ COVERED |= {
     ("elmo", "modern"),
     ("electra", "classic"),
     ("gpt", "modern"),
+    ("sase", "classic"),
 }
 CASES = [(name, style) for name in objectives() for style in ("classic", "modern") if (name, style) not in COVERED]
 CASES += [("elmo", "elmo"), ("choice", "gpt2")]

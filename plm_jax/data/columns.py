@@ -54,6 +54,8 @@ class Needs:
     choices: bool = False
     words: bool = False  # a text is a list of words, and a file may give each a row
     labelled: bool = True
+    label_is_optional: bool = False
+    scores: bool = False  # soft labels, where a record has them
     remembered: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)  # the training file's columns
     is_label: Callable[[str], bool] = lambda _: False  # tells a labelled text file from a plain one
 
@@ -119,7 +121,8 @@ def find_columns(names: Sequence[str], reading: Reading, needs: Needs, where: ob
     if len(found["label"]) == 1:
         found["label"] = found["label"] + _ranked([needs.with_label], free())
 
-    required = ["text", *["text_pair"] * bool(needs.pair), *["choices"] * needs.choices, *["label"] * needs.labelled]
+    required = ["text", *["text_pair"] * bool(needs.pair), *["choices"] * needs.choices]
+    required += ["label"] * (needs.labelled and not needs.label_is_optional)
     missing = [role for role in required if not found.get(role)]
     left = [name for name in free() if not _SERIAL.fullmatch(name.strip().casefold().replace(": ", ""))]
     if len(missing) == len(left) == 1 and missing[0] in ("text", "label"):

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,36 +42,45 @@ class Dataset:
 
     def identity(self) -> dict[str, object]:
         """What decides the batches, whatever the files are called and however they are saved."""
-
-        def digest(records: list[Record]) -> str:
-            content = json.dumps([(each.text, each.text_pair, each.choices, each.label) for each in records])
-            return f"{len(records):,} examples, digest {xxhash.xxh3_64_hexdigest(content.encode())}"
-
         return {"train": digest(self.train), "held_out": digest(self.held_out)}
 
     def unigram_loss(self) -> None:
         return None
 
     def save_held_out(self, folder: Path) -> None:
-        lines = (json.dumps(record.values(), ensure_ascii=False, default=str) + "\n" for record in self.held_out)
         if self.held_out:
-            write_bytes(folder / HELD_OUT, "".join(lines).encode(errors="replace"))
+            write_rows(folder / HELD_OUT, map(Record.values, self.held_out))
 
     def describe(self) -> str:
-        lines = []
-        for read in self.files[:10]:
-            empty = sum(not any(map(str.strip, record.text)) for record in read.records)
-            lines += [
-                str(read.table.name),
-                f"  records     {len(read.records):,} as {read.table.kind}" + f", {empty:,} with no text" * bool(empty),
-                f"  columns     {read.table.describe_columns()}",
-                f"  first       {_shortened(read.records[0].values())}",
-            ]
         inputs = set(map(same_input, self.train))
         seen = sum(same_input(record) in inputs for record in self.held_out)
         held_out = f"{len(self.held_out):,} held out" + f", of which {seen:,} are among the former too" * bool(seen)
         remark = held_out if self.held_out else "none held out; to evaluate, give data.eval"
-        return "\n".join([*lines, f"Examples      {len(self.train):,} for training; {remark}"])
+        return f"{describe_files(self.files)}\nExamples      {len(self.train):,} for training; {remark}"
+
+
+def digest(records: Sequence[Record]) -> str:
+    content = json.dumps([(each.text, each.text_pair, each.choices, each.label) for each in records])
+    content += "".join(json.dumps(each.scores) for each in records if each.scores)
+    return f"{len(records):,} examples, digest {xxhash.xxh3_64_hexdigest(content.encode())}"
+
+
+def describe_files(files: Sequence[Read]) -> str:
+    lines = []
+    for read in files[:10]:
+        empty = sum(not any(map(str.strip, record.text)) for record in read.records)
+        lines += [
+            str(read.table.name),
+            f"  records     {len(read.records):,} as {read.table.kind}" + f", {empty:,} with no text" * bool(empty),
+            f"  columns     {read.table.describe_columns()}",
+            f"  first       {_shortened(read.records[0].values())}",
+        ]
+    return "\n".join(lines)
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+    write_bytes(path, "".join(lines).encode(errors="replace"))
 
 
 def _shortened(values: dict[str, Any]) -> str:

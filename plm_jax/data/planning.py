@@ -26,7 +26,7 @@ KINDS = {"train": Fate.TRAIN, "held_out": Fate.HELD_OUT}
 @dataclasses.dataclass(frozen=True)
 class Wanted:
     source: Source
-    held_out: float  # a share of 1 holds out everything, whatever the limit
+    held_out: float | None  # a share of 1 holds out everything, whatever the limit; None is not for training
     limit_mb: float
     sampled: bool  # for training the tokenizer
 
@@ -52,8 +52,10 @@ def read_plan(scratch: Path) -> list[Planned] | None:
     return [Planned([part(*place) for place in source.pop("parts")], **source) for source in sources]
 
 
-def write_plan(scratch: Path, wanted: Sequence[Wanted], files: Sequence[list[File]]) -> None:
-    staged = staging.stage(scratch, [(each.source, own) for each, own in zip(wanted, files, strict=True)])
+def write_plan(
+    scratch: Path, wanted: Sequence[Wanted], files: Sequence[list[File]], units: staging.Units | None = None
+) -> None:
+    staged = staging.stage(scratch, [(each.source, own) for each, own in zip(wanted, files, strict=True)], units)
     for source in staged:
         if not source.parts:
             raise UserError(f"{source.source.path} holds no text. Check the path, and data.text if it is a table.")
@@ -69,6 +71,8 @@ def write_plan(scratch: Path, wanted: Sequence[Wanted], files: Sequence[list[Fil
 
 
 def _hold_out(source: Staged, wanted: Wanted, fates: np.ndarray) -> None:
+    if wanted.held_out is None:
+        return None
     if wanted.held_out == 1:
         return staging.hold_out_all(source, fates)
     size = sum(part.size for part in source.parts)

@@ -57,7 +57,7 @@ def prepare_stores(
     wanted: list[Wanted], tokenizer: Tokenizer | TokenizerSettings, home: str | None, task: ArrayTask | None
 ) -> tuple[Tokenizer, list[Store]]:
     """One store for each source. Of equal documents the first stays. Given settings, it trains the tokenizer too."""
-    root = locate(home).absolute() if home else _cache()
+    root = locate(home).absolute() if home else cache_of("text")
     together = not task and hosts.all_see(root)  # or else each host has a folder of its own to fill
     once: Any = hosts.on_lead if together else lambda function: function()
     files = functools.cache(lambda: [list_files(each.source) for each in wanted])
@@ -78,17 +78,18 @@ def prepare_stores(
     return work.tokenizer, [Store(target) for target in work.targets]
 
 
-def _cache() -> Path:
-    (root := cache_folder() / "text").mkdir(parents=True, exist_ok=True)
+def cache_of(kind: str) -> Path:
+    (root := cache_folder() / kind).mkdir(parents=True, exist_ok=True)
     (root / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")  # bford.info/cachedir
     return root
 
 
-def _key(wanted: Sequence[Wanted], files: Sequence[list[File]]) -> str:
-    def fingerprint(source: Source, files: list[File]) -> str:
-        reading = source.model_dump(exclude={"path", "weight", *TASK_READING})
-        return combined_digest([reading, *((f.path.absolute(), f.size, f.changed, f.records) for f in files)])
+def fingerprint(source: Source, files: list[File]) -> str:
+    reading = source.model_dump(exclude={"path", "weight", *TASK_READING})
+    return combined_digest([reading, *((f.path.absolute(), f.size, f.changed, f.records) for f in files)])
 
+
+def _key(wanted: Sequence[Wanted], files: Sequence[list[File]]) -> str:
     held_out = [(each.held_out, each.limit_mb, each.sampled) for each in wanted]
     return combined_digest([FORMAT, _RULES, held_out, *map(fingerprint, (each.source for each in wanted), files)])
 

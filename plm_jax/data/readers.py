@@ -19,6 +19,7 @@ _OUR_RECORDS = {
     "run.json",
     "store.json",
     "stores.json",
+    "self-training.json",
     "CACHEDIR.TAG",
 }  # folders that hold these are output, even inside a corpus
 _LITTER = {"__MACOSX", "Thumbs.db", "desktop.ini"}

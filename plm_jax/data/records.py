@@ -39,10 +39,11 @@ class Record:
     choices: Any = None
     label: Any = None
     id: Any = None
+    scores: Any = None  # each label's probability; for words, a list of such
 
     def values(self) -> dict[str, Any]:
         """As a JSON record that reads back the same."""
-        roles = ("id", "text", "text_pair", "choices", "label")
+        roles = ("id", "text", "text_pair", "choices", "label", "scores")
         return {role: value for role in roles if (value := getattr(self, role)) is not None}
 
 
@@ -126,11 +127,14 @@ def _record(place: Place, row: dict[str, Any], columns: Columns, needs: Needs) -
         is_split = needs.words and ("label" in columns or plain(columns["text"][0]) in _WORD_COLUMNS)
         text = joined("text").split() if is_split else joined("text")
     label = None
-    if needs.labelled:
+    if needs.labelled and "label" in columns:
         label = cells("label")[0] if len(columns["label"]) == 1 else {n: row.get(n) for n in columns["label"]}
     pair = joined("text_pair") if "text_pair" in columns else None
     choices = [row.get(name) for name in columns.get("choices", ())] or None
-    return Record(place, text, pair, choices, label, row.get(columns["id"][0], "") if "id" in columns else None)
+    name = row.get(columns["id"][0], "") if "id" in columns else None
+    return Record(
+        place, text, pair, choices, label, name, row.get("scores") if needs.scores and needs.labelled else None
+    )
 
 
 def _is_word_to_a_row(top: list[Row], columns: Columns) -> bool:

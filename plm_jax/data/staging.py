@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -70,15 +70,23 @@ class Staged:
     formats: dict[str, int]  # files read in each
 
 
-def stage(folder: Path, sources: Sequence[tuple[Source, list[File]]]) -> list[Staged]:
+@dataclasses.dataclass(frozen=True)
+class Units:
+    """What to stage in place of whole documents."""
+
+    split: Callable[[str, str], Iterable[str]]  # a document, given its language
+    key: Callable[[str], str]  # equal for duplicates
+
+
+def stage(folder: Path, sources: Sequence[tuple[Source, list[File]]], units: Units | None = None) -> list[Staged]:
     jobs = [
-        (folder / f"{index}-{run.start}", source, files[run])
+        (folder / f"{index}-{run.start}", source, files[run], units)
         for index, (source, files) in enumerate(sources)
         for run in runs_of([file.size for file in files], _JOB_BYTES)
     ]
     staged = {id(source): Staged(source, [], collections.Counter()) for source, _ in sources}
     first = 0
-    for record, (job_folder, source, _) in zip(in_parallel("Reading", _stage_files, jobs), jobs, strict=True):
+    for record, (job_folder, source, *_) in zip(in_parallel("Reading", _stage_files, jobs), jobs, strict=True):
         staged[id(source)].formats.update(record["formats"])
         for number, (documents, size) in enumerate(record["parts"]):
             staged[id(source)].parts.append(Part(job_folder / str(number), first, documents, size, folder / "fates"))
@@ -86,14 +94,15 @@ def stage(folder: Path, sources: Sequence[tuple[Source, list[File]]]) -> list[St
     return list(staged.values())
 
 
-def _stage_files(target: Path, source: Source, files: list[File]) -> dict:
+def _stage_files(target: Path, source: Source, files: list[File], units: Units | None) -> dict:
     formats: collections.Counter[str] = collections.Counter()
 
     def batches() -> Iterator[list[bytes]]:
         batch, size = [], 0
         for file in files:
-            for document in _documents(file, source, formats):
-                batch.append(document.encode(errors="replace"))  # JSON can spell half a surrogate pair
+            texts: Iterable[str] = _documents(file, source, formats)
+            for text in (own for whole in texts for own in units.split(whole, source.language)) if units else texts:
+                batch.append(text.encode(errors="replace"))  # JSON can spell half a surrogate pair
                 if (size := size + len(batch[-1])) >= PART_BYTES:
                     yield batch
                     batch, size = [], 0
@@ -103,7 +112,7 @@ def _stage_files(target: Path, source: Source, files: list[File]) -> dict:
     if not (target / "job.json").exists():
         with atomically(target) as folder:
             folder.mkdir()
-            parts = [_write_part(folder / str(number), batch) for number, batch in enumerate(batches())]
+            parts = [_write_part(folder / str(number), batch, units) for number, batch in enumerate(batches())]
             write_record(folder / "job.json", {"formats": formats, "parts": parts})
     return read_record(target / "job.json")
 
@@ -122,8 +131,9 @@ def _documents(file: File, source: Source, formats: collections.Counter[str]) ->
     yield from documents
 
 
-def _write_part(path: Path, texts: list[bytes]) -> tuple[int, int]:
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, texts), np.uint64, len(texts))
+def _write_part(path: Path, texts: list[bytes], units: Units | None) -> tuple[int, int]:
+    keys = (units.key(text.decode()).encode() for text in texts) if units else texts
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, keys), np.uint64, len(texts))
     sizes = np.fromiter(map(len, texts), np.int64, len(texts))
     table = pa.table({"hash": hashes, "size": sizes, "text": pa.array(texts, pa.string())})
     feather.write_feather(table, path, compression="lz4")

@@ -69,6 +69,23 @@ def pooling_files(folder: Path) -> list[str]:
     return [f"{Path(each['path']).name}/config.json" for each in modules if each["type"].endswith("Pooling")]
 
 
+def write_pooling(settings: dict[str, Any], width: int, seq_len: int) -> dict[str, bytes]:
+    """The files by which sentence-transformers, and we, embed as the model was trained to."""
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"} | (
+        {"2_Normalize": "Normalize"} if settings["normalize"] else {}
+    )
+    modes = {key: pooling == settings["pooling"] for key, pooling in _POOLINGS.items()}
+    contents = {
+        MODULES: [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (path, kind) in enumerate(kinds.items())
+        ],
+        "1_Pooling/config.json": {"word_embedding_dimension": width} | modes,
+        SENTENCE_CONFIG: {"max_seq_length": seq_len},
+    }
+    return {name: json.dumps(content, indent=1).encode() for name, content in contents.items()}
+
+
 def read_pooling(folder: Path, origin: str) -> tuple[dict[str, Any], int | None]:
     """The settings with which a sentence-transformers model embeds, and its longest input."""
     if not (folder / MODULES).exists():

@@ -20,6 +20,7 @@ from plm_jax.data.corpus import Corpus
 from plm_jax.data.pairs import FOREIGN, NEXT, PREVIOUS, Pairs
 from plm_jax.data.tokenizer import Vocabulary
 from plm_jax.hashing import fold
+from plm_jax.models.heads import segment_means
 from plm_jax.models.layers import Dense
 from plm_jax.models.transformer import pick, positions_within
 from plm_jax.objective import Batch, Terms, register
@@ -101,18 +102,24 @@ class StructBert(MaskedTokens):
         parts = {"mlm": masked}
         if self.settings.shuffle_rate:
             parts["shuffled"] = shuffle_trigrams(masked, examples, self.vocabulary, self.settings.shuffle_rate)
-        vectors = self.backbone(
+        picked = jnp.concatenate([pairs["starts"], *(part.picked for part in parts.values())], axis=1)
+        compares = len(self.relations) > 1 and self.arch.token_types < 2
+        whole = self.backbone(
             parts.get("shuffled", masked).ids,
             pairs["segments"],
             types=pairs["types"],
             seeds=examples.token_seeds("dropout") if train else None,
-            picked=jnp.concatenate([pairs["starts"], *(part.picked for part in parts.values())], axis=1),
+            picked=None if compares else picked,
         )
+        vectors = pick(whole, picked) if compares else whole
         firsts, *chosen = jnp.split(vectors, [examples.most, examples.most + masked.picked.shape[1]], axis=1)
 
         terms: Terms = {}
         for (name, part), own in zip(parts.items(), chosen, strict=False):
             terms |= self.token_terms(own, part, train=train, name=name)
+        if compares:  # without token types, the first token long fails to tell the two texts apart
+            a, b = (segment_means(whole, pairs["segments"] * (pairs["types"] == t), examples.most) for t in (0, 1))
+            firsts += nn.standardize(a) * nn.standardize(b)
         if len(self.relations) > 1:
             head = self.sentence_order_head if len(self.relations) == 3 else self.next_sentence_head
             terms |= relation_terms("sentence", head(jnp.tanh(self.pooler(firsts))), pairs)

@@ -1,5 +1,5 @@
 """Fine-tuning: objectives that learn from labelled records, and predict. Importing a file registers its task."""
 
-from plm_jax.tasks import choice, classify, regress, span, tag
+from plm_jax.tasks import choice, classify, regress, sase, span, tag
 
-__all__ = ["choice", "classify", "regress", "span", "tag"]
+__all__ = ["choice", "classify", "regress", "sase", "span", "tag"]

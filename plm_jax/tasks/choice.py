@@ -9,25 +9,22 @@ import string
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from plm_jax.data.batches import Fields
 from plm_jax.data.cells import as_list, as_text
 from plm_jax.data.columns import TEXTS, Needs
 from plm_jax.data.records import Record
 from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.errors import UserError
-from plm_jax.hashing import fold
 from plm_jax.models.transformer import pick
 from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.labels import key, label_name
-from plm_jax.tasks.pieces import Piece, fitted
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings, softmax
+from plm_jax.tasks.pieces import Piece, fitted, side_by_side
+from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings, columns_as_rows, softmax
 
 _COLUMNS = ("label answer answerkey answerrightending correct 答案",)
 _JOINED = ("premise question", "context question", "article question", "passage question", "startphrase", "sent1 sent2")
@@ -101,31 +98,13 @@ class Choice(Task):
             pairs = [
                 fitted(self.vocabulary, seq_len, text, ids) for ids in itertools.islice(choices, len(record.choices))
             ]
-            shape = max(len(fields["ids"]) for fields, _ in pairs), most
-            fields: Fields = {
-                "ids": np.zeros(shape, np.int32),
-                "types": np.zeros(shape, np.int8),
-                "used": np.zeros(shape, bool),
-            }
-            for column, (own, _) in enumerate(pairs):
-                for name, values in (own | {"used": True}).items():
-                    fields[name][: len(own["ids"]), column] = values
-            facts = {} if targets is None else {"targets": targets[number]}
-            pieces.append([Piece(fields, facts, any(truncated for _, truncated in pairs))])
+            pieces.append([side_by_side(pairs, most, {} if targets is None else {"targets": targets[number]})])
         return pieces
 
     def logits(self, fields: DeviceFields, *, train: bool, aside: Terms | None = None) -> Float[Array, "B K choices"]:
         rows, _, choices = fields["ids"].shape
-        by_choice = {
-            "ids": fields["ids"],
-            "types": fields["types"],
-            "segments": fields["segments"][..., None] * fields["used"],
-            "seeds": fold(fields["seeds"][..., None], jnp.arange(choices)),
-            "starts": fields["starts"][..., None].repeat(choices, axis=-1),
-        }
-        by_choice |= {"spellings": fields["spellings"]} if self.arch.bilm else {}
-        as_rows = {name: jax.lax.collapse(array.swapaxes(1, 2), 0, 2) for name, array in by_choice.items()}
-        logits = super().logits(as_rows, train=train, aside=aside).reshape(rows, choices, -1).swapaxes(1, 2)
+        logits = super().logits(columns_as_rows(fields), train=train, aside=aside)
+        logits = logits.reshape(rows, choices, -1).swapaxes(1, 2)
         return jnp.where(pick(fields["used"], fields["starts"]), logits, -1e9)
 
     def terms(self, logits: Array, fields: DeviceFields) -> Terms:

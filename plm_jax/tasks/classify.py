@@ -8,17 +8,29 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import optax
-from jax.nn import one_hot
+from jax.nn import log_softmax, one_hot
 from jaxtyping import Array
 
 from plm_jax.console import say
 from plm_jax.data.cells import as_list
 from plm_jax.data.columns import Needs
 from plm_jax.data.records import Record
+from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.errors import UserError
 from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
-from plm_jax.tasks.labels import LabelNames, Labels, find_labels, key, label_name, tally
+from plm_jax.tasks.labels import (
+    NO,
+    POSITIVE,
+    YES,
+    LabelNames,
+    Labels,
+    find_labels,
+    key,
+    label_name,
+    scored_labels,
+    tally,
+)
 from plm_jax.tasks.pieces import Piece
 from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings, softmax, with_label
 
@@ -28,18 +40,6 @@ _COLUMNS = (
     "topic topics tag tags polarity emotion",
 )
 _SEPARATORS = re.compile(r"\s*[,;|，；、]\s*")
-_YES, _NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
-_POSITIVE = _YES | {
-    "+1",
-    "pos",
-    "positive",
-    "equivalent",
-    "duplicate",
-    "paraphrase",
-    "acceptable",
-    "entailment",
-    "spam",
-}
 
 
 class ClassifySettings(TaskSettings):
@@ -47,6 +47,7 @@ class ClassifySettings(TaskSettings):
     multi_label: bool | None = None
     pair: bool | None = None
     symmetric: bool = False  # a decoder then reads a pair in both orders
+    soft_labels: bool = False
     metric: Literal["accuracy", "f1", "macro_f1", "mcc", "loss"] | None = None
 
 
@@ -57,7 +58,8 @@ class Classify(Task):
 
     @classmethod
     def needs(cls, settings: Any) -> Needs:
-        return Needs(_COLUMNS, pair=settings.pair, is_label=Labels(settings.labels or ()).__contains__)
+        is_label = Labels(settings.labels or ()).__contains__
+        return Needs(_COLUMNS, pair=settings.pair, scores=settings.soft_labels, is_label=is_label)
 
     @classmethod
     def parse(cls, record: Record, *, labelled: bool) -> Record:
@@ -67,13 +69,13 @@ class Classify(Task):
             return record
         if isinstance(label, dict):  # a column for each label
             marks = {name: key(str(value).strip()) for name, value in label.items() if value is not None}
-            if odd := [name for name, mark in marks.items() if mark not in _YES | _NO]:
+            if odd := [name for name, mark in marks.items() if mark not in YES | NO]:
                 raise UserError(f"{where}: {odd[0]} is {str(label[odd[0]])[:40]!r}. Columns of labels hold 0 or 1.")
-            return with_label(record, [name for name, mark in marks.items() if mark in _YES])
+            return with_label(record, [name for name, mark in marks.items() if mark in YES])
         if (names := as_list(label)) is not None:
             names = [label_name(name, where) for name in names]
-            if len(names) > 2 and set(map(key, names)) <= _YES | _NO:  # a 0 or 1 for each label
-                names = [str(index) for index, mark in enumerate(names) if key(mark) in _YES]
+            if len(names) > 2 and set(map(key, names)) <= YES | NO:  # a 0 or 1 for each label
+                names = [str(index) for index, mark in enumerate(names) if key(mark) in YES]
             return with_label(record, names)
         return with_label(record, "" if label is None or not str(label).strip() else label_name(label, where))
 
@@ -86,7 +88,8 @@ class Classify(Task):
         ):
             raise UserError(f"{records[0].where}: [0, 1] may list labels or mark them. Give the labels' names.")
         names = [name for record in records for name in _names(record, multi_label)]
-        labels = settings.labels or find_labels(names, earlier.get("labels"))
+        scored = scored_labels(records) if settings.soft_labels else []
+        labels = settings.labels or find_labels(names + scored, earlier.get("labels"))
         if not settings.labels:
             _check_classes(labels, len(names), records[0].where.file)
         if multi_label and settings.metric == "mcc":
@@ -117,10 +120,20 @@ class Classify(Task):
         most = max(1, *map(len, own))
         return np.array([numbers + [-1] * (most - len(numbers)) for numbers in own], np.int32)
 
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer, seq_len: int) -> list[list[Piece]]:
+        encoded, labels = super().encode(records, tokenizer, seq_len), Labels(self.settings.labels)
+        if self.settings.soft_labels and records[0].label is not None:
+            for record, (piece,) in zip(records, encoded, strict=True):
+                scores = record.scores or dict.fromkeys(_names(record, self.settings.multi_label), 1)
+                piece.facts["scores"] = labels.probabilities(scores, record.where, each=self.settings.multi_label)
+        return encoded
+
     def terms(self, logits: Array, fields: DeviceFields) -> Terms:
         if self.settings.multi_label:
-            wanted = one_hot(fields["targets"], self.outputs).sum(axis=-2)
+            wanted = fields.get("scores", one_hot(fields["targets"], self.outputs).sum(axis=-2))
             losses = optax.sigmoid_binary_cross_entropy(logits, wanted).mean(axis=-1)
+        elif "scores" in fields:
+            losses = optax.kl_divergence(log_softmax(logits), fields["scores"])
         else:
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, fields["targets"][..., 0])
         return {"classify": Term.over(losses, fields["present"])}
@@ -152,7 +165,7 @@ class Classify(Task):
             seen = np.flatnonzero((gold | found).any(axis=0)).tolist() or [0]
         else:
             gold, found = gold[:, 0], found[:, 0]
-            positive = [index for index, name in enumerate(names) if key(name) in _POSITIVE]
+            positive = [index for index, name in enumerate(names) if key(name) in POSITIVE]
             main = {"pos_label": positive[0]} if (len(names), len(positive)) == (2, 1) else {"average": "macro"}
             seen = np.union1d(gold, found).tolist()
         figures = {

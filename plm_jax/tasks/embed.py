@@ -23,6 +23,7 @@ class EmbedSettings(Settings):
     pooling: Literal["mean", "cls", "words"] = "mean"
     normalize: bool = False
     labels: ClassVar[tuple[()]] = ()  # words are found as for tagging, without tags
+    soft_labels: ClassVar[bool] = False
 
 
 def _scaled(x: Array, settings: EmbedSettings) -> Array:

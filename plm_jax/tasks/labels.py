@@ -7,12 +7,16 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
+import numpy as np
 import pydantic
 
 from plm_jax.console import say
 from plm_jax.data.cells import as_text
+from plm_jax.data.records import Record
 from plm_jax.errors import UserError
 
+YES, NO = {"1", "true", "yes", "y", "x"}, {"0", "false", "no", "n", ""}
+POSITIVE = YES | {"+1", "pos", "positive", "equivalent", "duplicate", "paraphrase", "acceptable", "entailment", "spam"}
 _NO_VALUE = {"", "NaN", "#N/A", "#DIV/0!", "#NAME?", "#REF!", "#VALUE!"}  # as pandas and spreadsheets write it
 
 
@@ -57,6 +61,18 @@ def find_labels(names: Iterable[str], earlier: Sequence[str] | None) -> tuple[st
     return tuple(spellings[name][0] for name in by_number)
 
 
+def scored_labels(records: Sequence[Record]) -> list[str]:
+    """Those that soft labels name, once each. A label may have a probability and never be the likeliest."""
+    scored = [record.scores for record in records if record.scores]
+    if not scored:
+        raise UserError(
+            f"objective.soft_labels needs records with `scores`, as plm predict writes them in JSON Lines, and "
+            f"{records[0].where.file} has none."
+        )
+    mappings = (each for scores in scored for each in (scores if isinstance(scores, list) else [scores]))
+    return list({str(name): None for each in mappings if isinstance(each, dict) for name in each})
+
+
 def tally(names: Iterable[str], labels: Sequence[str]) -> str:
     counts = collections.Counter(map(key, names))
     listed = ", ".join(f"{label} {counts[key(label)]:,}" for label in labels[:20])
@@ -80,3 +96,13 @@ class Labels:
                 "objective.labels: in training to all labels, and later to your names for the model's, in its order."
             )
         return index
+
+    def probabilities(self, scores: Any, where: object, *, each: bool = False) -> np.ndarray:
+        """From a mapping, which may leave out unlikely labels. They add up to 1, unless `each` stands alone."""
+        is_valid = isinstance(scores, dict) and all(isinstance(p, int | float) and 0 <= p <= 1 for p in scores.values())
+        if not is_valid or not (each or 0.5 < sum(scores.values()) < 1.05):
+            raise UserError(f"{where}: {str(scores)[:60]} does not give labels their probabilities. Mend `scores`.")
+        found = np.zeros(len(self._names), np.float32)
+        for name, probability in scores.items():
+            found[self.index(str(name), where)] += probability
+        return found if each else found / found.sum()

@@ -59,13 +59,29 @@ def fitted(vocabulary: Vocabulary, seq_len: int, first: Tokens, second: Tokens |
     return framed(vocabulary, first[:keep], second[: free - min(keep, len(first))]), len(first) + len(second) > free
 
 
+def side_by_side(inputs: Sequence[tuple[Fields, bool]], columns: int, facts: dict[str, Any]) -> Piece:
+    """Results of `fitted` along a last axis, so that packing never parts them."""
+    shape = max(len(fields["ids"]) for fields, _ in inputs), columns
+    fields: Fields = {
+        "ids": np.zeros(shape, np.int32),
+        "types": np.zeros(shape, np.int8),
+        "used": np.zeros(shape, bool),
+    }
+    for column, (own, _) in enumerate(inputs):
+        for name, values in (own | {"used": True}).items():
+            fields[name][: len(own["ids"]), column] = values
+    return Piece(fields, facts, any(truncated for _, truncated in inputs))
+
+
 def layout_like(piece: Piece, seq_len: int, per_row: int) -> Layout:
     tokens = {name: np.zeros(array.shape[1:], array.dtype) for name, array in piece.fields.items()}
     facts = {name: np.dtype((fact.dtype, fact.shape)) for name, fact in piece.facts.items()}
     return Layout(seq_len, per_row, tokens, facts | {"seeds": np.dtype(np.uint32)})
 
 
-def training_stream(pieces: Sequence[Piece], batch_size: int, width: int) -> PackedStream:
+def training_stream(
+    pieces: Sequence[Piece], batch_size: int, width: int, shape: tuple[int, int] | None = None
+) -> PackedStream:
     """Each batch takes equal shares of short and long pieces, so all have about as many tokens, and fill one shape."""
     lengths = np.array([len(piece) for piece in pieces])
     strata = np.array_split(np.argsort(lengths, kind="stable"), max(1, min(_STRATA, batch_size, len(pieces) // 64)))
@@ -75,7 +91,8 @@ def training_stream(pieces: Sequence[Piece], batch_size: int, width: int) -> Pac
         chosen = zip(picks.source.tolist(), picks.example.tolist(), picks.seeds.tolist(), strict=True)
         return [pieces[strata[stratum][index]].example(seed) for stratum, index, seed in chosen]
 
-    layout = layout_like(pieces[0], *_cheapest_rows([lengths[stratum] for stratum in strata], batch_size, width))
+    shape = shape or _cheapest_rows([lengths[stratum] for stratum in strata], batch_size, width)
+    layout = layout_like(pieces[0], *shape)
     return PackedStream(batch_size=batch_size, mix=Mix(sizes, sizes, len(pieces)), draw=draw, layout=layout)
 
 

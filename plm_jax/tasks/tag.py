@@ -1,7 +1,6 @@
 """A tag for each word, read from its first token. A long text is split between words, so that no word goes without."""
 
 import dataclasses
-import itertools
 import math
 import re
 import warnings
@@ -10,6 +9,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import optax
+from jax.nn import log_softmax
 from jaxtyping import Array
 
 from plm_jax.console import say
@@ -21,9 +21,9 @@ from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.errors import UserError
 from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
-from plm_jax.tasks.labels import LabelNames, Labels, find_labels, label_name, tally
+from plm_jax.tasks.labels import LabelNames, Labels, find_labels, label_name, scored_labels, tally
 from plm_jax.tasks.pieces import Piece, framed, room
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings
+from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings, softmax
 
 _COLUMNS = ("label labels tag tags nertags nertag ner 标签", "upos pos postags")
 _WORDS = ("tokens words token word form", "text", "sentence 文本")
@@ -33,6 +33,8 @@ _PREFIXES = {"M": "I", "L": "E", "U": "S"}  # BMES and BILOU, in the letters tha
 
 class TagSettings(TaskSettings):
     labels: LabelNames | None = None
+    soft_labels: bool = False
+    scores: bool = False  # predictions then have each word's probabilities
     metric: Literal["f1", "accuracy", "loss"] | None = None
 
 
@@ -44,7 +46,8 @@ class Tag(Task):
 
     @classmethod
     def needs(cls, settings: Any) -> Needs:
-        return Needs(_COLUMNS, _WORDS, (), pair=False, words=True, is_label=Labels(settings.labels or ()).__contains__)
+        is_label = Labels(settings.labels or ()).__contains__
+        return Needs(_COLUMNS, _WORDS, (), pair=False, words=True, scores=settings.soft_labels, is_label=is_label)
 
     @classmethod
     def parse(cls, record: Record, *, labelled: bool) -> Record:
@@ -60,12 +63,15 @@ class Tag(Task):
                 text = list(text[0])
             if len(tags) != len(text):
                 raise UserError(f"{where}: {len(text):,} words and {len(tags):,} tags. Give each word one tag.")
+            if record.scores and not (isinstance(record.scores, list) and len(record.scores) == len(text)):
+                raise UserError(f"{where}: `scores` must be a list, with the tags' probabilities for each word.")
         return dataclasses.replace(record, text=text, label=tags)
 
     @classmethod
     def fit(cls, settings: Any, records: Sequence[Record], earlier: Section) -> dict[str, Any]:
         tags = [tag for record in records for tag in record.label]
-        labels = settings.labels or find_labels(tags, earlier.get("labels"))
+        scored = scored_labels(records) if settings.soft_labels else []
+        labels = settings.labels or find_labels(tags + scored, earlier.get("labels"))
         if len(labels) < 2 or (not settings.labels and len(labels) > max(100, len(tags) / 10)):
             raise UserError(
                 f"{records[0].where.file} has {len(labels):,} different tags for {len(tags):,} words. Name the right "
@@ -104,6 +110,12 @@ class Tag(Task):
             if record.label is not None:
                 fields["targets"] = np.zeros(len(fields["ids"]), np.int32)  # 0 where no word begins
                 fields["targets"][firsts] = [1 + labels.index(tag, record.where) for tag in record.label[part]]
+            if record.label is not None and self.settings.soft_labels:
+                fields["scores"] = np.zeros((len(fields["ids"]), self.outputs), np.float32)
+                for first, scores in zip(
+                    firsts, (record.scores or [{tag: 1} for tag in record.label])[part], strict=True
+                ):
+                    fields["scores"][first] = labels.probabilities(scores, record.where)
             return Piece(fields, {}, any(len(tokens[word]) > free for word in words[part]), note=firsts)
 
         return [
@@ -112,7 +124,10 @@ class Tag(Task):
         ]
 
     def terms(self, logits: Array, fields: DeviceFields) -> Terms:
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, (fields["targets"] - 1).clip(0))
+        if "scores" in fields:
+            losses = optax.kl_divergence(log_softmax(logits), fields["scores"])
+        else:
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, (fields["targets"] - 1).clip(0))
         return {"tag": Term.over(losses, fields["targets"] > 0)}
 
     def predict(
@@ -121,9 +136,12 @@ class Tag(Task):
         names, predictions = self.settings.labels, []
         marks_entities = _marks_entities(names)
         for record, windows, logits in zip(records, pieces, outputs, strict=True):
-            best = (own[window.note].argmax(axis=1).tolist() for window, own in zip(windows, logits, strict=True))
-            tags = [names[index] for index in itertools.chain.from_iterable(best)]
-            prediction = {"tokens": _words(record), "tags": tags}
+            by_word = np.concatenate([own[window.note] for window, own in zip(windows, logits, strict=True)])
+            tags = [names[index] for index in by_word.argmax(axis=1).tolist()]
+            prediction: Prediction = {"tokens": _words(record), "tags": tags}
+            if self.settings.scores:
+                rows = softmax(by_word, axis=1).round(4).tolist()
+                prediction["scores"] = [{name: p for name, p in zip(names, row, strict=True) if p} for row in rows]
             predictions.append(prediction | ({"entities": _entities(record, tags)} if marks_entities else {}))
         return predictions
 
@@ -161,6 +179,11 @@ def _windows(lengths: list[int], free: int) -> list[slice]:
 
 def _marks_entities(labels: Sequence[str]) -> bool:
     return all(map(_ENTITY_TAG.fullmatch, labels))
+
+
+def without_prefixes(labels: Sequence[str]) -> Sequence[str]:
+    """PER for both B-PER and I-PER."""
+    return [name[2:] or "O" * (name.upper() == "O") for name in labels] if _marks_entities(labels) else labels
 
 
 def _in_iobes_letters(tags: list[str]) -> list[str]:

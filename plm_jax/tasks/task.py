@@ -18,13 +18,14 @@ from plm_jax.data.dataset import same_input
 from plm_jax.data.records import Record
 from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.data.word_tokenizer import WordTokenizer
+from plm_jax.hashing import fold, uniform
 from plm_jax.models.bilm import BiLm, Mix
 from plm_jax.models.heads import Transform, segment_means
 from plm_jax.models.layers import Dense, dropout, gelu
 from plm_jax.models.transformer import Encoder, Picked, Seeds, pick
 from plm_jax.objective import Batch, Objective, Terms
 from plm_jax.objectives.masking import Examples
-from plm_jax.settings import Settings
+from plm_jax.settings import Rate, Settings
 from plm_jax.tasks.decoder import decoded
 from plm_jax.tasks.labels import Labels, are_same
 from plm_jax.tasks.pieces import Piece, fitted, training_stream
@@ -39,6 +40,7 @@ _ACTIVATIONS: dict[str, Any] = {"tanh": jnp.tanh, "relu": jax.nn.relu, "gelu": g
 
 class TaskSettings(Settings):
     lm_weight: pydantic.NonNegativeFloat = 0.5  # of a decoder's language-model loss on the task's inputs
+    token_dropout: Rate = 0  # the share of an encoder's tokens that training masks
 
 
 class Task(Objective):
@@ -46,8 +48,9 @@ class Task(Objective):
 
     word_ids: bytes = b""  # if the word table holds only some rows: their ids, as ascending int32
 
-    exported_as: ClassVar[str]  # how the name of transformers' class ends
+    exported_as: ClassVar[str]  # how the name of transformers' class ends; empty for a task without a head
     per_token: ClassVar[bool] = False  # or an output for each piece
+    unusable: ClassVar[str] = "no window holds their answer"  # why some records are not trained on
 
     # Before there is a network.
 
@@ -109,6 +112,11 @@ class Task(Objective):
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
         raise NotImplementedError
 
+    def figures(
+        self, records: Sequence[Record], pieces: list[list[Piece]], outputs: list[list[np.ndarray]]
+    ) -> dict[str, float]:
+        return self.score(records, self.predict(records, pieces, outputs))
+
     def rank(self, figures: Mapping[str, float]) -> float | None:
         if (value := figures.get(self.settings.metric)) is None:
             return None
@@ -125,6 +133,7 @@ class Task(Objective):
         if self.arch.network != "an encoder":  # a decoder predicts through its whole table, and a biLM has none
             return self
         ids = np.unique(np.concatenate([piece.fields["ids"].ravel() for own in encoded for piece in own]))
+        ids = np.union1d(ids, [self.vocabulary.mask]) if self.settings.token_dropout else ids
         arch = dataclasses.replace(self.arch, vocab_size=len(ids))
         return self.clone(arch=arch, word_ids=ids.astype(np.int32).tobytes())
 
@@ -179,7 +188,7 @@ class Task(Objective):
     ) -> Float[Array, "B L_or_K outputs"]:
         """`aside` gains the terms that need the tokens' vectors."""
         arch, starts = self.arch, fields["starts"]
-        seeds = Examples.packed(fields["seeds"], fields["segments"]).token_seeds("dropout") if train else None
+        seeds = token_seeds(fields) if train else None
         if arch.causal:
             x = self._decoded(fields, seeds, aside)
         elif self.per_token or (self._transforms and arch.mean_pooling):
@@ -203,6 +212,9 @@ class Task(Objective):
             x = self.mix(self.backbone(fields["spellings"], fields["segments"], seeds=seeds))
             return x if picked is None else pick(x, picked)
         ids = fields["ids"]
+        if seeds is not None and (rate := self.settings.token_dropout):
+            is_lost = (uniform(fold(seeds, "tokens")) < rate) & ~jnp.isin(ids, np.array(self.vocabulary.special))
+            ids = jnp.where(is_lost, self.vocabulary.mask, ids)
         if self.word_ids:
             ids = jnp.searchsorted(np.frombuffer(self.word_ids, np.int32), ids)
         return self.backbone(ids, fields["segments"], types=fields["types"], seeds=seeds, picked=picked)
@@ -224,11 +236,26 @@ class Task(Objective):
         raise NotImplementedError
 
 
-def describe(encoded: list[list[Piece]], seq_len: int) -> str:
+def token_seeds(fields: DeviceFields) -> Seeds:
+    return Examples.packed(fields["seeds"], fields["segments"]).token_seeds("dropout")
+
+
+def columns_as_rows(fields: DeviceFields) -> DeviceFields:
+    """For pieces that lie `side_by_side`: each row becomes as many as it has columns."""
+    columns = fields["ids"].shape[2]
+    own = {name: fields[name] for name in ("ids", "types", "spellings") if name in fields} | {
+        "segments": fields["segments"][..., None] * fields["used"],
+        "seeds": fold(fields["seeds"][..., None], jnp.arange(columns)),
+        "starts": fields["starts"][..., None].repeat(columns, axis=-1),
+    }
+    return {name: jax.lax.collapse(array.swapaxes(1, 2), 0, 2) for name, array in own.items()}
+
+
+def describe(task: Task, encoded: list[list[Piece]], seq_len: int) -> str:
     counts = {
         f"truncated to seq_len={seq_len}": sum(any(piece.truncated for piece in own) for own in encoded),
         "split into windows": sum(len(own) > 1 for own in encoded) or None,
-        "not learned from, as no window holds their answer": sum(not own[0].usable for own in encoded) or None,
+        f"not learned from, as {task.unusable}": sum(not own[0].usable for own in encoded) or None,
     }
     tokens = sum(len(piece) for own in encoded for piece in own)
     notes = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count is not None)
