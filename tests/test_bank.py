@@ -105,7 +105,13 @@ def test_the_three_kinds_of_query():
 
 def test_sifting_keeps_what_is_worded_like_the_task(trained):
     task = [f"Page 1 in the {place}" for place in ("garden", "forest", "market")]
-    pool = {5: "The cat purrs in the garden", 6: "Page 7 in the library", 7: "The owl hoots", 8: "Page 3", 9: "in Page"}
+    pool = {
+        5: "The cat purrs in the garden",
+        6: "Page 7 in the library",
+        7: "The owl hoots",
+        8: "Page 3",
+        9: "in the cow",
+    }
     assert set(retrieval.sift(pool, task, plm_jax.load(trained).tokenizer, 2)) == {6, 8}
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import plm_jax
 from plm_jax import UserError
-from plm_jax.tasks.sase import triplet_losses
+from plm_jax.tasks.sase import SaseSettings, triplet_losses
 
 from support import experiment, make_paraphrases, write_jsonl
 
@@ -21,7 +21,12 @@ def test_the_loss_equals_a_hand_calculation():
     cos30, cos80, cos120 = np.cos(np.radians([30, 80, 120]))
     expected = [(0 + (0.4 - 0.5 + cos30)) / 2, ((0.4 + cos30) + max(0, 0.4 + cos120)) / 2, 0]
     assert cos80 + 0.4 < np.cos(np.radians(10))
-    np.testing.assert_allclose(triplet_losses(vectors, texts, present, 0.4)[:3], expected, atol=1e-6)
+    hardest = triplet_losses(vectors, texts, present, SaseSettings(negatives="hardest"))
+    np.testing.assert_allclose(hardest[:3], expected, atol=1e-6)
+    # The text at 60 degrees passes over the rival at 90, for that at 180. The one at 90 has only nearer rivals, or
+    # as near, and takes the farthest.
+    expected = [0, (0.4 + 0) / 2, 0]
+    np.testing.assert_allclose(triplet_losses(vectors, texts, present, SaseSettings())[:3], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ _HELD_OUT_GROUP = 32  # pairs
 
 class SaseSettings(TaskSettings):
     margin: Annotated[float, pydantic.Field(gt=0, le=2)] = 0.4
+    negatives: Literal["semi-hard", "hardest"] = "semi-hard"
     pooling: Literal["mean", "cls"] = "mean"
     group_tokens: Annotated[int, pydantic.Field(ge=16, le=8192)] = 512
     positive: str | None = None
@@ -54,13 +55,19 @@ class SaseSettings(TaskSettings):
 
 
 def triplet_losses(
-    vectors: Float[Array, "K 2 D"], texts: UInt32[Array, "K 2"], present: Bool[Array, " K"], margin: float
+    vectors: Float[Array, "K 2 D"], texts: UInt32[Array, "K 2"], present: Bool[Array, " K"], settings: SaseSettings
 ) -> Float[Array, " K"]:
     """The mean over both directions. A pair that shares a text with this one is no rival."""
-    rivals = present & ~(texts[:, None, :, None] == texts[None, :, None, :]).any(axis=(2, 3))
-    cosines = jnp.einsum("aid,bjd->aibj", vectors, vectors)
-    hardest = jnp.where(rivals[:, None, :, None], cosines, -4).max(axis=(2, 3))
-    return jnp.maximum(0, margin - vectors.prod(axis=1).sum(axis=-1, keepdims=True) + hardest).mean(axis=1)
+    others = present & ~(texts[:, None, :, None] == texts[None, :, None, :]).any(axis=(2, 3))
+    rivals = others.repeat(2, axis=1)[:, None]
+    cosines = vectors @ vectors.reshape(-1, vectors.shape[-1]).T
+    partner = vectors.prod(axis=1).sum(axis=-1, keepdims=True)
+    if settings.negatives == "semi-hard":
+        # While rivals are nearer than partners, the loss falls fastest if all texts get one vector. So such a rival
+        # counts only if there is no other (Schroff et al. 2015, arXiv 1503.03832).
+        farthest = jnp.where(rivals, cosines, 4).min(axis=-1, keepdims=True)
+        rivals &= (cosines < partner[..., None]) | (cosines == farthest)
+    return jnp.maximum(0, settings.margin - partner + jnp.where(rivals, cosines, -4).max(axis=-1)).mean(axis=1)
 
 
 @register("sase")
@@ -131,7 +138,7 @@ class Sase(Task):
 
     def terms(self, logits: Array, fields: DeviceFields) -> Terms:
         each_row = jnp.vectorize(triplet_losses, excluded={3}, signature="(k,2,d),(k,2),(k)->(k)")
-        losses = each_row(logits, fields["texts"], fields["present"], self.settings.margin)
+        losses = each_row(logits, fields["texts"], fields["present"], self.settings)
         return {"triplet": Term.over(losses, fields["present"])}
 
     def predict(
@@ -150,9 +157,7 @@ class Sase(Task):
             texts, losses, hits = np.array([piece.facts["texts"] for (piece,) in pieces]), [], []
             for group in np.array_split(kept, math.ceil(len(kept) / _HELD_OUT_GROUP)):
                 own: Any = vectors[group]
-                losses += triplet_losses(
-                    own, jnp.array(texts[group]), jnp.ones(len(own), bool), self.settings.margin
-                ).tolist()
+                losses += triplet_losses(own, jnp.array(texts[group]), jnp.ones(len(own), bool), self.settings).tolist()
                 hits += (texts[group[(own[:, 0] @ own[:, 1].T).argmax(axis=1)], 1] == texts[group, 1]).tolist()
             figures = {"loss": float(np.mean(losses)), "accuracy": float(np.mean(hits))}
         gold, cosines = np.array([_number(record.label) for record in records]), vectors.prod(axis=1).sum(axis=1)
