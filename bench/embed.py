@@ -31,7 +31,7 @@ def peer(texts, precision):
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer(MODEL, model_kwargs={"dtype": precision})
-    return {f", batches of {n}": lambda texts, n=n: model.encode(texts, batch_size=n) for n in (32, 16, 64)}
+    return {f", batches of {n}": lambda texts, n=n: model.encode(texts, batch_size=n) for n in (16, 8, 32)}
 
 
 def measure(side, texts, precision):

@@ -184,6 +184,15 @@ def test_sigterm_before_the_first_step_ends_all_hosts(small, tmp_path):
     assert job.finish().statuses == [130, 130], job.errors
 
 
+def test_two_hosts_self_train_into_a_bucket(trained, labelled, text, bucket):
+    settings = {"init": trained, "bank.encoder": trained, "data.train": labelled["classify"], "data.bank": text}
+    settings |= {"data.per_class": 3, "select.count": 60, "select.sift": 2, "steps": 40, "optimizer.lr": 3e-3}
+    settings |= {"seeds": 1, "student.epochs": 10, "data.store": bucket / "banks", "out": bucket / "out"}
+    job = Job("self-train", "sentaugment", *arguments(settings)).succeed()
+    assert job.output == [(bucket / "out/verdict.txt").read_text(), ""]
+    assert plm_jax.load(bucket / "out").evaluate(labelled["classify"])["accuracy"] > 0.8
+
+
 def test_doctor_lists_every_host():
     output = Job("doctor", devices=2).succeed().output
     assert output[1] == ""

@@ -6,6 +6,7 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sentence_transformers import SentenceTransformer
 from torchmetrics.functional.text import squad
 
 import plm_jax
@@ -13,7 +14,7 @@ from plm_jax.data.records import Record
 from plm_jax.tasks.span import Span
 
 from reference import TEXTS, load_whole
-from support import make_records, write_jsonl
+from support import make_paraphrases, make_records, write_jsonl
 
 LONG = " ".join(TEXTS)
 PAIRS = [(TEXTS[0], TEXTS[3]), (LONG, "Short."), ("Short.", LONG), (LONG, LONG + " More."), (LONG + " More.", LONG)]
@@ -110,6 +111,14 @@ def own(text, tmp_path_factory):
 @pytest.mark.parametrize("task", CASES)
 def test_a_model_trained_here_from_scratch_exports(own, task, tmp_path):
     check_export(own, task, tmp_path, **{"multi_label": True} if task == "classify" else {})
+
+
+def test_a_sentence_encoder_trained_here_loads_in_sentence_transformers(own, tmp_path):
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", make_paraphrases(20))
+    run = plm_jax.train("sase", init=own, data={"train": pairs, "held_out": 0}, steps=1, seq_len=64, out=tmp_path / "r")
+    (ours := plm_jax.load(run)).export(tmp_path / "export")
+    expected = SentenceTransformer(str(tmp_path / "export")).encode([*TEXTS, LONG * 2])
+    np.testing.assert_allclose(ours.embed([*TEXTS, LONG * 2]), expected, atol=1e-4)
 
 
 def test_published_tagger():

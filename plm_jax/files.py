@@ -15,7 +15,7 @@ import xxhash
 from plm_jax.bucket import download, files_below, is_remote, upload
 from plm_jax.errors import UserError
 
-FORMAT = 1  # of run folders and token stores
+FORMAT = 1  # of run folders, token stores and sentence banks
 PARTIAL = ".partial-"
 
 

@@ -5,16 +5,16 @@ from plm_jax.config import PRESETS, dump_config, flatten, load_config, parse_ove
 from plm_jax.errors import UserError
 from plm_jax.objective import objectives, resolve
 from plm_jax.optim import learning_rate
-from plm_jax.settings import Config
+from plm_jax.selftrain.settings import SelfTraining
 
 
 def load(name, *overrides):
-    return load_config(name, parse_overrides(list(overrides))).config
+    return load_config(name, parse_overrides(list(overrides)), SelfTraining).config
 
 
 @pytest.mark.parametrize("name", presets())
 def test_a_preset_loads_and_states_its_source(name):
-    resolve(load(name, "init=model").objective)
+    resolve(load(name, "init=model", *["data.bank=text"] * name.startswith("sentaugment")).objective)
     assert "# Source:" in (PRESETS / f"{name}.yaml").read_text()
 
 
@@ -105,6 +105,6 @@ def test_a_wrong_file_is_named_with_its_line(content, message, tmp_path):
 
 def test_the_settings_page_lists_every_key():
     page = (PRESETS.parent / "docs/settings.md").read_text("utf-8")
-    keys = [key for key, _ in flatten(Config().model_dump())]
+    keys = [key for key, _ in flatten(SelfTraining().model_dump())]
     keys += [f"objective.{name}" for kind in objectives().values() for name in kind.Settings.model_fields]
     assert [key for key in keys if f"`{key}`" not in page] == []

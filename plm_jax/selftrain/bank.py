@@ -16,7 +16,7 @@ import numpy as np
 import xxhash
 
 from plm_jax.errors import UserError
-from plm_jax.files import atomically, read_record, write_record
+from plm_jax.files import atomically, fetched, read_record, write_record
 from plm_jax.selftrain import index
 from plm_jax.selftrain.index import Index, Numbers, Vectors
 
@@ -67,6 +67,7 @@ class Bank:
         counts = {name: count for block in self._blocks for name, count in block["shards"].items()}
         self._shards = [folder / Path(name).name for name in counts]
         self._starts = np.cumsum([0, *counts.values()])
+        self._on_disk = functools.cache(fetched)  # from a bucket, a file is copied when it is first needed
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -95,11 +96,8 @@ class Bank:
         best = [(np.zeros(0, np.int64), np.zeros(0, np.float32))] * len(queries)
         first = 0
         for number, block in enumerate(self._blocks):
-            found = Index(self.index_path(number), is_exact=block["exact"]).search(
-                queries,
-                hits,
-                lambda own: self.vectors(first + own),  # noqa: B023
-            )
+            searched = Index(self._on_disk(self.index_path(number)), is_exact=block["exact"])
+            found = searched.search(queries, hits, lambda own: self.vectors(first + own))  # noqa: B023
             for query, (numbers, cosines) in enumerate(found):
                 numbers, cosines = np.append(best[query][0], first + numbers), np.append(best[query][1], cosines)
                 order = np.lexsort([numbers, -cosines])[:hits]
@@ -126,7 +124,7 @@ class Bank:
         found = [b""] * len(shards)
         for shard, places in _grouped(shards):
             try:
-                with (self._shards[shard] / name).open("rb", buffering=0) as file:
+                with self._on_disk(self._shards[shard] / name).open("rb", buffering=0) as file:
                     for place in places:
                         found[place] = os.pread(file.fileno(), ends[place] - starts[place], starts[place])
             except FileNotFoundError:
