@@ -14,6 +14,15 @@ from plm_jax.errors import UserError
 from plm_jax.files import write_record
 from plm_jax.folder import SEEDS, RunFolder
 from plm_jax.metrics import held_out_figures
+from plm_jax.settings import Config
+
+
+def folder_names(config: Config, out: Path) -> dict[int, str]:
+    """By seed. A summary of only some of the seeds in `out` must not replace that of all."""
+    names = {seed: f"seed-{seed}" for seed in range(config.seed, config.seed + config.seeds)}
+    if others := sorted({path.name for path in out.glob("seed-*")} - {*names.values()}):
+        raise UserError(f"{out} also holds {', '.join(others)}. Ask for those seeds too, or choose another out=.")
+    return names
 
 
 def train(request: Request) -> Path:
@@ -24,13 +33,9 @@ def train(request: Request) -> Path:
     out = locate(config.out)
     if out.is_file() or any(not re.fullmatch(rf"seed-\d+|{SEEDS}|\..*", path.name) for path in out.glob("*")):
         raise UserError(f"{out} exists and does not hold the runs of several seeds. Choose another with out=.")
-    names = {f"seed-{seed}" for seed in range(config.seed, config.seed + config.seeds)}
-    if others := sorted({path.name for path in out.glob("seed-*")} - names):
-        raise UserError(f"{out} also holds {', '.join(others)}. Ask for those seeds too, or choose another out=.")
     figures: dict[str, dict[str, float]] = {}
     scores = {}
-    for seed in range(config.seed, config.seed + config.seeds):
-        name = f"seed-{seed}"
+    for seed, name in folder_names(config, out).items():
         say(f"Seed {seed}, run {len(figures) + 1} of {config.seeds}")
         own = config.model_copy(update={"out": str(out / name), "seed": seed % 2**32, "seeds": 1})
         folder = RunFolder(run.train(dataclasses.replace(request, config=own)))

@@ -77,7 +77,7 @@ def test_hits_are_real_distinct_and_in_order_however_many_are_asked_for(vectors,
 
 def test_queries_take_turns_and_barred_sentences_are_made_up_for(vectors, tmp_path):
     bank, queries, shares = bank_of(tmp_path, vectors), vectors[[0, 4000]], np.array([0.75, 0.25])
-    barred = {sentence_key(f"句子 {number}") for number in range(0, 8000, 2)}
+    barred = {f"句子 {number}" for number in range(0, 8000, 2)}.__contains__
 
     def found(wanted, rankings=None):
         return list(
@@ -91,6 +91,16 @@ def test_queries_take_turns_and_barred_sentences_are_made_up_for(vectors, tmp_pa
     for wanted in 5000, 9000:
         assert sorted(found(wanted)) == list(range(1, 8000, 2))
     assert len({number // 200 for number in found(400, retrieval.at_random(bank, 0, 400))}) == 40
+
+
+def test_many_queries_on_one_topic_do_not_multiply_the_hits(vectors, tmp_path, monkeypatch):
+    monkeypatch.setattr(retrieval, "_MOST_HITS", 0)
+    bank, sizes = bank_of(tmp_path, vectors), []
+    rankings = (sizes.append(len(r)) or r for r in retrieval.nearest(bank, vectors[:200], np.full(200, 1 / 200), 3000))
+    found = retrieval.retrieve(bank, rankings, 3000, lambda text: False)
+    assert len(found) == 3000
+    assert set(found) >= set(range(200))
+    assert max(sizes) <= 4 * 3000
 
 
 def test_the_three_kinds_of_query():
@@ -118,6 +128,7 @@ def test_sifting_keeps_what_is_worded_like_the_task(trained):
 def test_sentences_are_the_same_whatever_their_case_spacing_and_punctuation():
     assert sentence_key("I do n't like it .") == sentence_key("i don’t LIKE it!")
     assert sentence_key("好，ＯＫ。") == sentence_key("好,ok")
+    assert sentence_key("A -LRB- good -RRB- film") == sentence_key("A (good) film")
     assert sentence_key("काम") != sentence_key("कम")
 
 

@@ -50,6 +50,18 @@ def test_only_paraphrases_are_learned_from(trained, tmp_path, labels, changes, k
         assert experiment(settings, "sase").streams[0]["examples"].mix.epoch == kept
 
 
+def test_a_file_that_is_labelled_otherwise_than_in_training_is_scored(trained):
+    model = plm_jax.load(trained, objective={"name": "sase"})
+    model.config.objective["positive"] = "entailment"
+
+    def figures(*labels):
+        return model.evaluate([pair | {"label": labels[n % 2]} for n, pair in enumerate(make_paraphrases(12))])
+
+    assert figures("neutral", "entailment") == figures(0, 1) == figures("no", "yes")
+    with pytest.raises(UserError, match="no paraphrase"):
+        figures("neutral", "contradiction")
+
+
 def test_training_raises_the_correlation_and_the_export_embeds_alike(trained, labelled, tmp_path):
     pairs = make_paraphrases(60, seed=1)
     shifted = [pair | {"text_pair": other["text_pair"]} for pair, other in itertools.pairwise(pairs)]

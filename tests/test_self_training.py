@@ -1,6 +1,7 @@
 """Self-training, from soft labels and quotas to the verdict."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from sklearn.linear_model import Ridge
 
 import plm_jax
 from plm_jax import UserError, run
+from plm_jax.data.records import Record
 from plm_jax.selftrain import blending, verdict
+from plm_jax.selftrain.labelled import Labelled
 from plm_jax.selftrain.selection import quotas_for, select
 
 from support import SOUNDS, arguments, experiment, make_records, plm, write_jsonl
@@ -26,10 +29,11 @@ def job(trained, tmp_path_factory):
     records = list({record["text"]: record for record in make_records("classify", 3000)}.values())
     parts = {"train": records[:200], "eval": records[200:260], "test": records[260:320]}
     for name, own in parts.items():
-        (folder / f"{name}.csv").write_text("note;said;who\n" + "".join(f"x;{r['text']};{r['label']}\n" for r in own))
+        (folder / f"{name}.csv").write_text("note;text;who\n" + "".join(f";{r['text']};{r['label']}\n" for r in own))
     lines = [f"{record['text'].upper()}!" for record in records[200:320]] + [each["text"] for each in records[320:900]]
     (folder / "bank.txt").write_text("\n".join(lines))
-    settings = {f"data.{name}": folder / f"{name}.csv" for name in parts} | {"data.text": "said", "data.label": "who"}
+    settings = {f"data.{name}": folder / f"{name}.csv" for name in parts} | {"data.label": "who"}
+    settings |= {"data.text": ["note", "text"]}
     settings |= {"init": trained, "bank.encoder": trained, "data.bank": folder / "bank.txt", "data.per_class": 3}
     return settings | {"select.count": 60, "select.candidates": 200, "steps": 60, "optimizer.lr": 3e-3, "batch_size": 8}
 
@@ -59,12 +63,20 @@ def test_the_command_trains_selects_judges_serves_and_skips_what_is_finished(job
     assert model.evaluate(job["data.eval"])["accuracy"] == best
     assert model.predict(job["data.test"])[0]["text"].startswith("The")
 
+    shutil.rmtree(out / "seed-0/student")
+    assert (plm_jax.self_train("sentaugment", **settings | {"out": out}) / "seed-0/student/run.json").exists()
+
     monkeypatch.setattr(run, "_run", None)
     (out / "seed-0/figures.json").unlink()
     plm_jax.self_train("sentaugment", **settings | {"out": out})
     assert (out / "verdict.txt").read_text() == done.stdout
-    with pytest.raises(UserError, match=r"select\.count: 60 there, 66 now"):
-        plm_jax.self_train("sentaugment", **settings | {"out": out, "select.count": 66})
+    for key, value, message in (
+        ("select.count", 66, "select.count: 60 there, 66 now"),
+        ("eval.every", 1000, "eval.every: None there"),
+        ("seed", 1, "also holds seed-0"),
+    ):
+        with pytest.raises(UserError, match=message):
+            plm_jax.self_train("sentaugment", **settings | {"out": out, key: value})
     experiment({"init": job["init"], "data.train": out / "seed-0/retrieved.txt", "seq_len": 32}, "continue")
 
 
@@ -88,7 +100,7 @@ def test_a_tagger_is_distilled_into_fewer_layers(job, labelled, tmp_path):
         ({"data.bank": "nowhere"}, "nowhere: no files there"),
         ({"student.layers": 3}, "has 2 layers"),
         ({"objective.name": "regress"}, "classify and tag"),
-        ({"data.text_pair": "note"}, "holds pairs"),
+        ({"data.text": "text", "data.text_pair": "note"}, "holds pairs"),
         ({"data.eval": None, "data.held_out": 0}, "Give data.eval"),
         ({"student.lyers": 1}, "nearest is 'student.layers'"),
     ],
@@ -97,6 +109,19 @@ def test_faults_are_refused_before_any_work(job, tmp_path, changes, message):
     with pytest.raises(UserError, match=message):
         plm_jax.self_train("sentaugment", **job | changes, out=tmp_path / "out", data={"store": tmp_path / "banks"})
     assert not list(tmp_path.iterdir())
+
+
+def test_no_part_of_an_evaluation_text_is_retrieved():
+    test = [
+        Record(None, "The cat purrs\u2028The dog barks"),
+        Record(None, "Es kam am 3. Oktober an."),
+        Record(None, "Owls The owl hoots. It is late.", parts=("Owls", "The owl hoots. It is late.")),
+    ]
+    labelled = Labelled({}, [], [], test, {})
+    for entry in "the dog barks", "Es kam am 3.", "The owl hoots.", "It is late":
+        assert labelled.barred([], "en", is_split=True)(entry)
+    assert labelled.barred([], "en", is_split=False)("The bee hums. It is late.")
+    assert not labelled.barred([], "en", is_split=False)("The bee hums. It is early.")
 
 
 def test_train_points_to_self_train():
@@ -140,6 +165,7 @@ def test_quotas_keep_the_ratio_whichever_class_is_easy_and_a_shortfall_is_stated
         ([0.8, 0.6, 0.6], [0.75, 0.74, 0.76], "Self-training helped.", "seed-0/teacher"),
         ([0.8, 0.8, 0.9], [0.65, 0.66, 0.64], "Self-training did harm.", "seed-2/student"),
         ([0.8, 0.8, 0.9], [0.65, 0.80, 0.71], "Self-training made no clear difference.", "seed-2/student"),
+        ([0.8, 0.8, 0.9], [0.702, 0.702, 0.702], "Self-training made no clear difference.", "seed-2/student"),
         ([0.9], [0.9], "One seed cannot tell", "seed-0/student"),
     ],
 )

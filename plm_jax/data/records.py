@@ -40,6 +40,7 @@ class Record:
     label: Any = None
     id: Any = None
     scores: Any = None  # each label's probability; for words, a list of such
+    parts: tuple[str, ...] = ()  # where `text` joins several columns
 
     def values(self) -> dict[str, Any]:
         """As a JSON record that reads back the same."""
@@ -132,9 +133,9 @@ def _record(place: Place, row: dict[str, Any], columns: Columns, needs: Needs) -
     pair = joined("text_pair") if "text_pair" in columns else None
     choices = [row.get(name) for name in columns.get("choices", ())] or None
     name = row.get(columns["id"][0], "") if "id" in columns else None
-    return Record(
-        place, text, pair, choices, label, name, row.get("scores") if needs.scores and needs.labelled else None
-    )
+    scores = row.get("scores") if needs.scores and needs.labelled else None
+    parts = tuple(as_text(cell, place) for cell in cells("text")) if len(columns["text"]) > 1 else ()
+    return Record(place, text, pair, choices, label, name, scores, parts)
 
 
 def _is_word_to_a_row(top: list[Row], columns: Columns) -> bool:

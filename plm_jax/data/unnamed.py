@@ -20,9 +20,10 @@ def by_position(kind: str, top: list[Row], names: list[str], reading: Reading, n
     if (found := (_in_conll if kind == "conll" else _in_table)(cells, given_columns(reading), needs)) is not None:
         return dataclasses.replace(needs, remembered=found)
     listed = ", ".join(repr(own[0][:40]) for own in list(cells.values())[:30])
+    what, keys = ("texts", "data.text, data.text_pair") if needs.pair else ("text", "data.text")
     raise UserError(
-        f"{top[0][0]}: it is not clear which columns hold the text and the label. The first row has {listed}. If those "
-        "are names, give them as data.text and data.label. If the file has no header, give column numbers from 1."
+        f"{top[0][0]}: it is not clear which columns hold the {what} and the label. The first row has {listed}. If "
+        f"those are names, give them as {keys} and data.label. If the file has no header, give column numbers from 1."
     )
 
 

@@ -23,7 +23,7 @@ from plm_jax.selftrain.index import Index, Numbers, Vectors
 MANIFEST, SHARD_RECORD = "bank.json", "shard.json"
 BLOCK = 5_000_000  # vectors in one index, which is built in memory
 
-_NEITHER_LETTER_NOR_DIGIT = re.compile(r"[\W_]+")
+_NEITHER_LETTER_NOR_DIGIT = re.compile(r"-[lr][rsc]b-|[\W_]")  # treebanks spell their brackets
 
 
 def sentence_key(text: str) -> str:
@@ -34,7 +34,7 @@ def sentence_key(text: str) -> str:
 
 def _marks(match: re.Match[str]) -> str:
     """`re` counts no combining mark as a letter, though in Indian scripts and Thai they are the vowels."""
-    return "" if match[0].isascii() else "".join(c for c in match[0] if unicodedata.category(c)[0] == "M")
+    return match[0] if unicodedata.category(match[0][0])[0] == "M" else ""
 
 
 def write_shard(target: Path, sentences: Sequence[str], vectors: Vectors) -> None:

@@ -82,6 +82,7 @@ def _embed(
         shards = {name: read_record(folder / name / SHARD_RECORD) for name in parts}
         counts = {name: shard["sentences"] for name, shard in shards.items()}
         facts = {"encoder": encoder.name, "encoder_digest": encoder.digest, "width": encoder.width}
+        facts |= {"split": settings.split, "language": settings.language}
         facts |= {"duplicates": sum(each.duplicates for each in planned), "blocks": plan_blocks(counts)}
         write_record(folder / MANIFEST, facts | {"digest": combined_digest([encoder.digest, shards])})
         remove(scratch / "plan.json")

@@ -16,25 +16,26 @@ from plm_jax.settings import HardwareSettings
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+OWN_RECORDS = {"data.text": "text"}  # a run remembers the columns of the user's file
 
 
 def usual_encoder(config: SelfTraining) -> str:
     """An encoder that only learned to fill masks retrieves poorly, so `init` serves only if it embeds sentences."""
+    is_english = config.data.language == config.bank.language == "en"
     if not config.init:
-        return ENGLISH if config.data.language == "en" else MULTILINGUAL
+        return ENGLISH if is_english else MULTILINGUAL
     saved = open_saved(config.init)
     if saved.pooling()[0]:
         return config.init
     pieces = saved.tokenizer.surfaces
-    is_english = config.data.language == "en" and sum(map(bytes.isascii, pieces)) > 0.9 * len(pieces)
-    return ENGLISH if is_english else MULTILINGUAL
+    return ENGLISH if is_english and sum(map(bytes.isascii, pieces)) > 0.9 * len(pieces) else MULTILINGUAL
 
 
 def for_bulk_work(name: str, hardware: HardwareSettings, **overrides: object) -> Model:
     """In the precision of training: the third digit of a cosine or a pseudo-label decides nothing."""
     fastest = "bfloat16" if this_machine().has_bfloat16 else "float32"
     precision = fastest if hardware.precision == "auto" else hardware.precision
-    return Model(name, {"hardware": {"precision": precision, "fsdp": hardware.fsdp}} | overrides)
+    return Model(name, {"hardware": {"precision": precision, "fsdp": hardware.fsdp}} | OWN_RECORDS | overrides)
 
 
 class SentenceEncoder:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import xxhash
@@ -70,11 +70,16 @@ class Labelled:
 
         return [record for own in self.by_class(self.train).values() for record in sorted(own, key=lot)[:per_class]]
 
-    def barred(self, train: Sequence[Record], language: str) -> set[str]:
-        """The keys of sentences that must not be retrieved. A bank holds a longer text as its sentences."""
-        texts = [text_of(record) for record in (*self.validation, *self.test)]
-        parts = (part for text in texts for part in sentences(text, language))
-        return {*map(sentence_key, (*texts, *parts, *map(text_of, train)))}
+    def barred(self, train: Sequence[Record], language: str, *, is_split: bool) -> Callable[[str], bool]:
+        """Whether a bank's entry must not be retrieved. `language` and `is_split` are the bank's."""
+
+        def keys(text: str) -> set[str]:
+            lines = text.splitlines()
+            return {*map(sentence_key, [text, *lines, *sentences("\n".join(lines), language)])} - {""}
+
+        texts = (text for record in (*self.validation, *self.test) for text in (text_of(record), *record.parts))
+        known = {key for text in texts for key in keys(text)} | {sentence_key(text_of(record)) for record in train}
+        return lambda entry: sentence_key(entry) in known if is_split else not known.isdisjoint(keys(entry))
 
 
 def text_of(record: Record) -> str:
@@ -112,4 +117,7 @@ def read_task(request: Request, config: SelfTraining, section: dict[str, Any]) -
         for name in [record.label] if isinstance(record.label, str) else record.label:
             labels.index(name, record.where)
     say(f"Examples      {len(train):,} for training, {len(validation):,} for validation, {len(test):,} for the test")
+    known = set(map(same_input, train))
+    if seen := sum(same_input(record) in known for record in test):
+        say(f"{seen:,} of the test's examples are among those for training too.")
     return Labelled(section, train, validation, test, {role: own for role, own in columns.items() if role != "id"})

@@ -40,10 +40,12 @@ class Labeller:
             pool = wanted
             rankings = retrieval.at_random(bank, self.seed, pool)
         else:
-            pool, (records, vectors) = wanted * settings.sift, self._embedded
+            pool = min(wanted * settings.sift, max(wanted, len(bank) // 2))  # all of it would make the queries idle
+            records, vectors = self._embedded
             classes = [self.labelled.class_of(record.label) for record in records]
             rankings = retrieval.nearest(bank, *retrieval.make_queries(settings.queries, vectors, classes), pool)
-        found = retrieval.retrieve(bank, rankings, pool, self.labelled.barred(self.train, self.config.data.language))
+        is_barred = self.labelled.barred(self.train, bank.facts["language"], is_split=bank.facts["split"])
+        found = retrieval.retrieve(bank, rankings, pool, is_barred)
         if not found:
             raise UserError("Every sentence of data.bank is also in a labelled file. Give it other text.")
         if len(found) > wanted:

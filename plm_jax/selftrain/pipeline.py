@@ -22,15 +22,18 @@ from plm_jax.folder import SELF_TRAINING, RunFolder
 from plm_jax.metrics import held_out_figures
 from plm_jax.origin import differences, experiment_of, settle
 from plm_jax.predict import Model
+from plm_jax.saved import open_saved
+from plm_jax.seeds import folder_names
 from plm_jax.selftrain import verdict
 from plm_jax.selftrain.building import open_bank
+from plm_jax.selftrain.encoder import OWN_RECORDS
 from plm_jax.selftrain.labelled import Labelled, read_task
 from plm_jax.selftrain.labelling import Labeller
 from plm_jax.selftrain.settings import SelfTraining
 from plm_jax.settings import Config, Data
 
 VERDICT = "verdict.txt"
-_VALIDATION = "validation.jsonl"
+_VALIDATION, _QUOTAS = "validation.jsonl", "quotas.json"
 
 
 def self_train(request: Request) -> Path:
@@ -47,23 +50,22 @@ def self_train(request: Request) -> Path:
         section = settle(teacher, None)[0].objective
         settle(student, None)
         labelled = read_task(request, config, section)
-        plan = _plan(config, labelled)
+        names, plan = folder_names(config, out), _plan(request, config, labelled)
         _refuse_another(out, plan)
         bank, encoder = open_bank(config)
         say(f"Bank          {len(bank):,} sentences, after {bank.facts['duplicates']:,} duplicates, in {bank.folder}")
         _refuse_another(out, plan := plan | {"the bank": bank.facts["digest"]})
-        if not hosts.on_lead((out / SELF_TRAINING).exists):
+        if not hosts.on_lead(lambda: _has_pseudo_labels(out)):
             hosts.on_lead(lambda: write_record(out / SELF_TRAINING, {"plan": plan}))
         _write_rows_once(out / _VALIDATION, map(Record.values, labelled.validation))
 
         seeds: dict[str, Any] = {}
-        for seed in range(config.seed, config.seed + config.seeds):
+        for seed, name in names.items():
             say(f"Seed {seed}, {len(seeds) + 1} of {config.seeds}")
             labeller = Labeller(
                 config, labelled, labelled.drawn(config.data.per_class, seed), seed % 2**32, bank, encoder
             )
-            trial = _Trial(config, out / f"seed-{seed}", labeller)
-            seeds[trial.folder.name] = _record_once(trial.folder / "figures.json", trial.run, teacher, student)
+            seeds[name] = _Trial(config, out / name, labeller).figures(teacher, student)
         summary = verdict.summarize(seeds, labelled.section["metric"])
         words = verdict.in_words(summary, seeds, {"validation": len(labelled.validation), "test": len(labelled.test)})
         hosts.on_lead(lambda: write_bytes(out / VERDICT, f"{words}\n".encode()))
@@ -79,12 +81,21 @@ class _Trial:
     folder: Path
     labeller: Labeller
 
-    def run(self, teacher: Request, student: Request) -> dict[str, Any]:
+    def figures(self, teacher: Request, student: Request) -> dict[str, Any]:
+        """A run that was deleted is made again."""
+        path = self.folder / "figures.json"
+        figures = _record_once(path, self._run, teacher, student)
+        if hosts.on_lead(lambda: all((self.folder / name).exists() for name in figures if name in verdict.MODELS)):
+            return figures
+        hosts.on_lead(path.unlink)
+        return self.figures(teacher, student)
+
+    def _run(self, teacher: Request, student: Request) -> dict[str, Any]:
         settings, labeller = self.config.student, self.labeller
         real, pseudo = self.folder / "labelled.jsonl", self.folder / "pseudo-labels.jsonl"
         _write_rows_once(real, map(Record.values, labeller.train))
         figures = {"teacher": self._fit("teacher", teacher, [real])}
-        counts = _record_once(self.folder / "quotas.json", self._pseudo_label, pseudo)
+        counts = _record_once(self.folder / _QUOTAS, self._pseudo_label, pseudo)
         if settings.init or settings.layers:
             length = {"steps": teacher.config.steps, "epochs": teacher.config.epochs}
             figures["baseline"] = self._fit("baseline", _changed(student, length), [real])
@@ -104,7 +115,7 @@ class _Trial:
         folder = RunFolder(run.train(_changed(request, own | {"data": Data.model_validate(data)}), labelled.columns))
         validation, test = held_out_figures(folder.path, folder.best_step() or folder.last_step()), {}
         if labelled.test:
-            model = Model(folder.path, {"hardware": self.config.hardware.model_dump()})
+            model = Model(folder.path, {"hardware": self.config.hardware.model_dump()} | OWN_RECORDS)
             test = model.evaluate(map(Record.values, labelled.test))
         jax.clear_caches()  # no later run has these shapes
         return {"parameters": folder.record().arch.parameters, "validation": validation, "test": test}
@@ -139,18 +150,30 @@ def _student(request: Request, config: SelfTraining) -> Request:
     return student
 
 
-def _plan(config: SelfTraining, labelled: Labelled) -> dict[str, Any]:
+def _plan(request: Request, config: SelfTraining, labelled: Labelled) -> dict[str, Any]:
     """All that decides a seed's results. Files count by their content."""
     settings = {key: value for key, value in experiment_of(config).items() if not key.startswith(("seed", "bank."))}
     settings |= {"steps": config.steps, "epochs": config.epochs, "data.per_class": config.data.per_class}
+    derived = {"optimizer.lr": config.optimizer.lr, "eval.every": config.eval.every}
+    settings |= {key: value if key in request.origins else None for key, value in derived.items()}
+    starts = {"init": config.init, "student.init": config.student.init}
+    settings |= {f"{key}'s step": open_saved(name).step for key, name in starts.items() if name}
     return settings | dict(flatten({"data": labelled.identity()}))
 
 
+def _has_pseudo_labels(out: Path) -> bool:
+    return any(out.glob(f"seed-*/{_QUOTAS}"))
+
+
 def _refuse_another(out: Path, plan: dict[str, Any]) -> None:
-    saved: dict[str, Any] = hosts.on_lead(
-        lambda: read_record(path)["plan"] if (path := out / SELF_TRAINING).exists() else {}
-    )
-    if lines := differences({key: value for key, value in saved.items() if key in plan}, plan):
+    """What the teacher does not depend on is free until it has been used."""
+
+    def fixed() -> dict[str, Any]:
+        saved = read_record(path)["plan"] if (path := out / SELF_TRAINING).exists() else {}
+        free = () if _has_pseudo_labels(out) else ("select.", "student.", "the bank")
+        return {key: value for key, value in saved.items() if key in plan and not key.startswith(free)}
+
+    if lines := differences(hosts.on_lead(fixed), plan):
         raise UserError(f"{out} holds a different experiment:\n{lines}\nChoose another out=.")
 
 

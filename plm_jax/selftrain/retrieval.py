@@ -2,35 +2,37 @@
 
 import collections
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from plm_jax.data.tokenizer import Tokenizer
-from plm_jax.selftrain.bank import Bank, sentence_key
+from plm_jax.selftrain.bank import Bank
 from plm_jax.selftrain.index import Numbers, Vectors
 
 _AT_ONCE = 10_000  # sentences read, or tokenized
+_MOST_HITS = 3_000_000  # of all queries together, unless nearly so many are wanted
 _DISCOUNT = 0.75  # of each count, since a word seen once says little of a task
 
 
 def make_queries(kind: str, vectors: Vectors, classes: Sequence[str]) -> tuple[Vectors, Float[np.ndarray, " N"]]:
     """From the training texts' vectors: unit vectors, and the share of the candidates that each is to find."""
-    groups: Any = {"all-average": [0] * len(classes), "label-average": classes, "per-sentence": range(len(classes))}[
-        kind
-    ]
-    _, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    groups: Any = {"all-average": [0] * len(classes), "label-average": classes, "per-sentence": range(len(classes))}
+    _, members, sizes = np.unique(groups[kind], return_inverse=True, return_counts=True)
     queries = np.zeros((len(sizes), vectors.shape[1]), np.float32)
     np.add.at(queries, members, vectors)
     return queries / np.linalg.norm(queries, axis=1, keepdims=True).clip(1e-12), sizes / sizes.sum()
 
 
 def nearest(bank: Bank, queries: Vectors, shares: Float[np.ndarray, " N"], wanted: int) -> Iterator[Numbers]:
-    """Ever longer rankings, since hits overlap and some are barred. Queries take turns by their shares."""
+    """Ever longer rankings, since hits overlap and some are barred. Queries take turns by their shares.
+
+    Where many queries keep finding the same sentences, their mean goes on alone.
+    """
     depth = math.ceil(1.5 * wanted * shares.max())
-    while wanted < len(bank):
+    while wanted < len(bank) and len(queries) * depth <= max(_MOST_HITS, 4 * wanted):
         hits = bank.search(queries, depth)
         turns = np.concatenate([(np.arange(len(own)) + 0.5) / share for own, share in zip(hits, shares, strict=True)])
         order = np.argsort(turns, kind="stable")
@@ -38,7 +40,10 @@ def nearest(bank: Bank, queries: Vectors, shares: Float[np.ndarray, " N"], wante
         if depth >= len(bank):
             break
         depth *= 2
-    yield bank.search(shares[None].astype(np.float32) @ queries, len(bank))[0]
+    mean = shares[None].astype(np.float32) @ queries
+    while (wanted := 2 * wanted) < len(bank):
+        yield bank.search(mean / np.linalg.norm(mean).clip(1e-12), wanted)[0]
+    yield bank.search(mean, len(bank))[0]
 
 
 def at_random(bank: Bank, seed: int, wanted: int) -> Iterator[Numbers]:
@@ -48,7 +53,7 @@ def at_random(bank: Bank, seed: int, wanted: int) -> Iterator[Numbers]:
     yield dice.permutation(len(bank))
 
 
-def retrieve(bank: Bank, rankings: Iterator[Numbers], wanted: int, barred: Container[str]) -> dict[int, str]:
+def retrieve(bank: Bank, rankings: Iterator[Numbers], wanted: int, is_barred: Callable[[str], bool]) -> dict[int, str]:
     """Distinct sentences by their numbers, best first. There are fewer than `wanted` only if the bank has no more."""
     found: dict[int, str] = {}
     seen: set[int] = set()
@@ -58,7 +63,7 @@ def retrieve(bank: Bank, rankings: Iterator[Numbers], wanted: int, barred: Conta
         for start in range(0, len(fresh), _AT_ONCE):
             own = fresh[start : start + _AT_ONCE]
             for number, text in zip(own, bank.sentences(np.array(own)), strict=True):
-                if sentence_key(text) not in barred:
+                if not is_barred(text):
                     found[number] = text
                 if len(found) == wanted:
                     return found

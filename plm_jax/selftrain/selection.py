@@ -26,7 +26,7 @@ def shortfall(found: Mapping[str, int], quotas: Mapping[str, int]) -> str:
     if not short:
         return ""
     listed = ", ".join(short[:20]) + ", ..." * (len(short) > 20)
-    return f"Short of their quotas: {listed}. Raise select.candidates, lower select.count, or add text to the bank."
+    return f"Short of their quotas: {listed}. A new job could have more select.candidates, or a larger bank."
 
 
 def quotas_for(sizes: Mapping[str, int], count: int) -> dict[str, int]:

@@ -5,16 +5,19 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
+from scipy import stats
+
 from plm_jax.selftrain.selection import shortfall
 
 Seeds = Mapping[str, Mapping[str, Any]]  # by folder, then by model: its `parameters`, `validation` and `test`
+MODELS = ("teacher", "baseline", "student")
 _FEWEST_EXAMPLES = 50  # below that, one example is two points
 
 
 def summarize(seeds: Seeds, metric: str) -> dict[str, Any]:
     """`best` is the folder to serve: the best seed of the model that is better on average. No test score enters."""
     first = next(iter(seeds.values()))
-    models = [name for name in ("teacher", "baseline", "student") if name in first]
+    models = [name for name in MODELS if name in first]
     parts = [part for part in ("validation", "test") if first["teacher"][part]]
     scores = {m: {part: [seed[m][part][metric] for seed in seeds.values()] for part in parts} for m in models}
     rivals = [name for name in models if first[name]["parameters"] <= first["student"]["parameters"]]
@@ -66,7 +69,7 @@ def _finding(gains: list[float], examples: int) -> str:
     if len(gains) == 1:
         return "One seed cannot tell a gain from chance; seeds=3 can."
     mean, error = statistics.mean(gains), statistics.stdev(gains) / math.sqrt(len(gains))
-    if abs(mean) <= 2 * error:
+    if abs(mean) <= stats.t.ppf(0.95, len(gains) - 1) * max(error, 1 / examples):
         return "Self-training made no clear difference."
     return "Self-training helped." if mean > 0 else "Self-training did harm."
 

@@ -152,17 +152,22 @@ class Sase(Task):
         """`accuracy` is how often a text's nearest second text, of all in its group, is its own partner."""
         from scipy import stats
 
-        vectors, figures = np.array(outputs)[:, 0], {}
-        if kept := [index for index, (piece,) in enumerate(pieces) if piece.usable]:
-            texts, losses, hits = np.array([piece.facts["texts"] for (piece,) in pieces]), [], []
-            for group in np.array_split(kept, math.ceil(len(kept) / _HELD_OUT_GROUP)):
-                own: Any = vectors[group]
-                losses += triplet_losses(own, jnp.array(texts[group]), jnp.ones(len(own), bool), self.settings).tolist()
-                hits += (texts[group[(own[:, 0] @ own[:, 1].T).argmax(axis=1)], 1] == texts[group, 1]).tolist()
-            figures = {"loss": float(np.mean(losses)), "accuracy": float(np.mean(hits))}
-        gold, cosines = np.array([_number(record.label) for record in records]), vectors.prod(axis=1).sum(axis=1)
+        vectors = np.array(outputs)[:, 0]
+        gold, usable = np.array([_number(r.label) for r in records]), np.array([piece.usable for (piece,) in pieces])
+        if not usable.any():  # a file that is labelled otherwise than the training file
+            usable = (gold == gold.max()) | [key(record.label) in POSITIVE for record in records] & np.isnan(gold)
+        if not usable.any():
+            raise UserError(f"{records[0].where.file} has no paraphrase to evaluate on. Label some as 1, others as 0.")
+        kept, losses, hits = np.flatnonzero(usable), [], []
+        texts = np.array([piece.facts["texts"] for (piece,) in pieces])
+        for group in np.array_split(kept, math.ceil(len(kept) / _HELD_OUT_GROUP)):
+            own: Any = vectors[group]
+            losses += triplet_losses(own, jnp.array(texts[group]), jnp.ones(len(own), bool), self.settings).tolist()
+            hits += (texts[group[(own[:, 0] @ own[:, 1].T).argmax(axis=1)], 1] == texts[group, 1]).tolist()
+        figures = {"loss": float(np.mean(losses)), "accuracy": float(np.mean(hits))}
+        cosines = vectors.prod(axis=1).sum(axis=1)
         if np.isnan(gold).any() or (self.settings.positive and len(set(gold)) <= 3):
-            gold = np.array([piece.usable for (piece,) in pieces], float)
+            gold = usable.astype(float)
         if np.ptp(gold) > 0 and np.ptp(cosines) > 0:
             figures["pearson"] = float(stats.pearsonr(gold, cosines).statistic)
             figures["spearman"] = float(stats.spearmanr(gold, cosines).statistic)
@@ -171,7 +176,7 @@ class Sase(Task):
     def rank(self, figures: Mapping[str, float]) -> float | None:
         if self.settings.metric:
             return super().rank(figures)
-        return figures.get("spearman", -figures["loss"] if "loss" in figures else None)
+        return figures.get("spearman", -figures["loss"] if figures else None)
 
     def exported(self, weights: Weights) -> tuple[Weights, dict[str, Any]]:
         return {name: array for name, array in weights.items() if name.startswith(("backbone/", "pooler/"))}, {}
