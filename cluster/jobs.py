@@ -40,7 +40,7 @@ class Job:
 
     def finish(self):
         try:
-            self.statuses = [host.wait(timeout=150) for host in self.hosts]
+            self.statuses = [host.wait(timeout=400) for host in self.hosts]
         finally:
             for host in self.hosts:
                 host.kill()
