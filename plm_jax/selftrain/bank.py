@@ -68,6 +68,7 @@ class Bank:
         self._shards = [folder / Path(name).name for name in counts]
         self._starts = np.cumsum([0, *counts.values()])
         self._on_disk = functools.cache(fetched)  # from a bucket, a file is copied when it is first needed
+        self._opened = functools.lru_cache(1)(Index)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -96,7 +97,7 @@ class Bank:
         best = [(np.zeros(0, np.int64), np.zeros(0, np.float32))] * len(queries)
         first = 0
         for number, block in enumerate(self._blocks):
-            searched = Index(self._on_disk(self.index_path(number)), is_exact=block["exact"])
+            searched = self._opened(self._on_disk(self.index_path(number)), is_exact=block["exact"])
             found = searched.search(queries, hits, lambda own: self.vectors(first + own))  # noqa: B023
             for query, (numbers, cosines) in enumerate(found):
                 numbers, cosines = np.append(best[query][0], first + numbers), np.append(best[query][1], cosines)

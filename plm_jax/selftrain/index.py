@@ -17,7 +17,7 @@ Numbers = Int[np.ndarray, " N"]
 
 MOST_EXACT = 250_000  # vectors; a query of so many takes about as long as one of the largest quantized block
 _TRAINING_PER_LIST = 40  # FAISS asks for 39
-_SEARCHED = 0.06  # of the lists
+_SEARCHED = 0.05  # of the lists
 _SCANNED_PER_HIT = 20
 _SPARE_HITS = 3  # four bits to a number blur the order, so this many times the hits are scored again
 
