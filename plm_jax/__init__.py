@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from plm_jax.health import Findings
     from plm_jax.predict import Model
 
-__all__ = ["TrainingError", "UserError", "doctor", "load", "plan", "prepare", "self_train", "train"]
+__all__ = ["TrainingError", "UserError", "build_graph", "doctor", "load", "plan", "prepare", "self_train", "train"]
 
 
 def train(config: str | os.PathLike[str], /, **overrides: Any) -> Path:
@@ -75,6 +75,30 @@ def plan(
         from plm_jax.forecast import forecast
 
         return forecast(request, accelerator, count)
+
+
+def build_graph(
+    triples: str | os.PathLike[str],
+    entities: str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    /,
+    *,
+    min_words: int = 5,
+    held_out: int = 5000,
+    seed: int = 0,
+    **overrides: Any,
+) -> dict[str, int]:
+    """Writes a data set for `kepler`, split transductively and inductively, and counts what it kept and dropped."""
+    from plm_jax.bucket import locate, name_of
+    from plm_jax.config import flatten, nest
+    from plm_jax.data import graph_builder
+    from plm_jax.settings import Data, parse
+
+    reading = nest(dict(flatten(overrides))).get("data", {})
+    if odd := {key for key, _ in flatten(overrides)} - {"data.encoding", "data.format", "data.sheet"}:
+        raise UserError(f"Of the settings, this takes data.encoding, data.format and data.sheet, and not {min(odd)}.")
+    data = parse(Data, reading | {"train": name_of(triples), "entities": name_of(entities)}, "data.")
+    return graph_builder.build_graph(data, locate(folder), min_words, held_out, seed % 2**32)
 
 
 def doctor() -> "Findings":

@@ -72,6 +72,21 @@ def plan(
 
 
 @app.command()
+def build_graph(
+    triples: Annotated[str, typer.Argument(metavar="TRIPLES", help="Rows of head, relation and tail.")],
+    entities: Annotated[str, typer.Argument(metavar="ENTITIES", help="Rows of an id and its description.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new folder.")],
+    overrides: Overrides = None,
+    min_words: Annotated[int, typer.Option(help="An entity with a shorter description is dropped.")] = 5,
+    held_out: Annotated[int, typer.Option(help="Triples in each held-out file; at most 5% of all.")] = 5000,
+    seed: Annotated[int, typer.Option(help="Decides the splits.")] = 0,
+) -> None:
+    """Make a data set for kepler: align triples and descriptions, and split them in two ways."""
+    options = {"min_words": min_words, "held_out": held_out, "seed": seed}
+    print(json.dumps(plm_jax.build_graph(triples, entities, folder, **options, **_parsed(overrides, *options))))
+
+
+@app.command()
 def doctor() -> None:
     """List versions, hosts and devices, and check the attention kernel against the reference."""
     _show(findings := plm_jax.doctor())

@@ -12,18 +12,13 @@ import yaml
 
 from plm_jax.bucket import locate, name_of
 from plm_jax.errors import UserError
-from plm_jax.settings import Config, parse
+from plm_jax.settings import SOURCE_KEYS, Config, parse
 
 _PACKAGE = Path(__file__).parent
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-_WHOLE_VALUES = (
-    "data.train",
-    "data.eval",
-    "data.general",
-    "data.bank",
-    "data.test",
-)  # their mappings are keyed by paths, which may hold dots
+# Their mappings are keyed by paths, which may hold dots.
+_WHOLE_VALUES = {f"data.{key}" for key in (*SOURCE_KEYS, "bank", "test")}
 # Setting the first unsets an inherited second.
 _ALTERNATIVES = {"steps": "epochs", "epochs": "steps", "init": "branch", "branch": "init"}
 _ALTERNATIVES["optimizer.lr"] = "optimizer.lr_batch_size"

@@ -14,12 +14,12 @@ from jax.sharding import Mesh
 from plm_jax import heap
 from plm_jax.console import progress
 from plm_jax.data.batches import Batches, Split, prefetched
-from plm_jax.data.corpus import Corpus
+from plm_jax.data.material import Material
 from plm_jax.hardware import jit
 from plm_jax.objective import Batch, Objective, Terms, summarize
 from plm_jax.settings import Config
 from plm_jax.sharding import Peers, on_each_device, put_batch
-from plm_jax.step import micro_batch
+from plm_jax.step import summed_over_micro_batches
 
 _SEED = 0
 
@@ -27,20 +27,22 @@ _SEED = 0
 class Evaluator:
     """Figures for a general corpus, if there is one, are named `general/...`."""
 
-    def __init__(self, objective: Objective, corpus: Corpus, config: Config, split: Split, mesh: Mesh) -> None:
+    def __init__(self, objective: Objective, corpus: Material, config: Config, split: Split, mesh: Mesh) -> None:
         rows = split.per_device(config.batch_size) * split.devices
-        self._texts = {
-            prefix: Batches(
-                objective.streams(Corpus(corpus.tokenizer, shards), config.seq_len, rows, train=False), _SEED
-            )
-            for prefix, shards in (("", corpus.held_out), ("general/", corpus.general_held_out))
-            if shards
-        }
-        self._split, self._mesh, self._derived = dataclasses.replace(split, share=Fraction(1)), mesh, objective.derived
+        self._texts, crowd = {}, 1
+        for prefix, part in corpus.held_out_parts().items():
+            streams = objective.streams(part, config.seq_len, rows, train=False)
+            crowd = min(stream.usual_per_row for stream in streams.values())
+            streams = {name: dataclasses.replace(s, batch_size=s.batch_size * crowd) for name, s in streams.items()}
+            self._texts[prefix] = Batches(streams, _SEED)
+        self._split = dataclasses.replace(split, share=Fraction(1, crowd))
+        self._mesh, self._derived = mesh, objective.derived
 
         def terms(params: Any, batch: Batch, peers: Peers) -> Any:
-            variables = {"params": peers.whole(params)}
-            return peers.sum(objective.apply(variables, micro_batch(batch), train=False, progress=jnp.ones(())))
+            apply = functools.partial(
+                objective.apply, {"params": peers.whole(params)}, train=False, progress=jnp.ones(())
+            )
+            return peers.sum(summed_over_micro_batches(apply, batch, peers))
 
         self._terms = jit(functools.partial(on_each_device, terms, mesh))
 

@@ -11,8 +11,8 @@ from plm_jax import hardware
 from plm_jax.config import Request
 from plm_jax.console import say
 from plm_jax.data.batches import Batches, Split, Stream
-from plm_jax.data.corpus import Corpus, open_corpus
 from plm_jax.data.dataset import Dataset
+from plm_jax.data.material import Material
 from plm_jax.data.prepare import ArrayTask
 from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.errors import UserError
@@ -41,7 +41,7 @@ class Experiment:
 
     config: Config
     origin: Origin | None
-    corpus: Corpus | Dataset
+    corpus: Material
     arch: Architecture  # of the model that results; the objective's may have a smaller word table
     objective: Objective
     streams: list[dict[str, Stream]]  # for each of the config's `all_phases`
@@ -96,8 +96,11 @@ def set_up(request: Request, folder: RunFolder | None = None, task: ArrayTask | 
         if tokenizer is None:
             raise UserError("Say which model to fine-tune, with init=. From random weights, give tokenizer.path.")
         return set_up_task(dataclasses.replace(request, config=config), origin, tokenizer, architecture(tokenizer))
-    corpus = open_corpus(config.data, tokenizer or config.tokenizer, task)
+    kind.reads.check_keys(config.data)
+    corpus = kind.reads.open(config.data, tokenizer or config.tokenizer, task)
     say(corpus.describe())
+    settings = kind.fitted(settings, corpus)
+    config = config.model_copy(update={"objective": config.objective | settings.model_dump(mode="json")})
     objective = kind(settings, architecture(corpus.tokenizer), corpus.tokenizer.vocabulary, Compute())
     streams = [objective.streams(corpus, own.seq_len, own.batch_size, train=True) for _, own in config.all_phases()]
     return Experiment(config, origin, corpus, objective.arch, objective, streams)
@@ -112,7 +115,8 @@ def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, a
         config = config.model_copy(update={"data": config.data.model_copy(update={"held_out_mb": 1e6})})
     dataset = open_dataset(kind, settings, config, tokenizer)
     say(dataset.describe())
-    settings = fitted_settings(kind, settings, dataset, config, origin.model.config.objective if origin else {})
+    earlier = origin.model.config.objective if origin else {}
+    settings = fitted_settings(kind, settings, dataset, config, arch, earlier)
     task = kind(settings, arch, tokenizer.vocabulary, Compute())
     train, held_out = (
         task.pieces(own, tokenizer, config.seq_len) if own else [] for own in (dataset.train, dataset.held_out)
@@ -133,7 +137,8 @@ def lay_out(experiment: Experiment, mesh: Mesh | None = None) -> tuple[Trainer, 
     """Decides how this machine runs the experiment."""
     config, arch, stretches = experiment.config, experiment.objective.arch, experiment.stretches()
     machine = this_machine()
-    footprint = Footprint(arch, choose_compute(config, arch, machine, train=True), machine, config.hardware)
+    compute = choose_compute(config, arch, machine, train=True)
+    footprint = Footprint(experiment.objective.bulk, compute, machine, config.hardware)
     footprint = footprint.for_training(*max((stretch.row_tokens, stretch.rows) for stretch in stretches))
     mesh, objective = mesh or make_mesh(footprint.fsdp), experiment.objective.clone(compute=footprint.compute)
     phases = []
@@ -150,9 +155,9 @@ def lay_out(experiment: Experiment, mesh: Mesh | None = None) -> tuple[Trainer, 
 
 
 def _evaluator(
-    objective: Objective, corpus: Corpus | Dataset, config: Config, split: Split, mesh: Mesh
+    objective: Objective, corpus: Material, config: Config, split: Split, mesh: Mesh
 ) -> Callable[[Any], dict[str, float]]:
-    if isinstance(corpus, Corpus):
+    if not isinstance(corpus, Dataset):
         return Evaluator(objective, corpus, config, split, mesh)
     assert isinstance(objective, Task)
     return TaskEvaluator(Inference(objective, corpus.tokenizer, config, mesh), corpus.held_out)

@@ -40,6 +40,9 @@ def export(model: Saved, objective: Objective, seq_len: int, target: Path) -> No
         raise UserError(
             f"transformers has no class for a task on {model.arch.network} as it is fine-tuned here. Use plm predict."
         )
+    if is_task and (objective.settings.speakers or model_type(model.arch, model.published) == "bart"):
+        what = "turns and roles" if objective.settings.speakers else "BART's encoder alone"
+        raise UserError(f"transformers has no class for a task on {what}. Use plm predict.")
     networks = objective.networks(model.weights())
     if not model.arch.bilm and not model_type(model.arch, model.published):
         raise UserError("transformers has no class for this network. docs/models.md lists those that export.")
@@ -83,7 +86,7 @@ def _card(model: Saved, kind: str, parameters: int) -> str:
     ending = "CausalLM" if arch.causal else kind.replace("BertForPreTraining", "BertForMaskedLM").partition("For")[2]
     header = ["library_name: transformers", *([f"pipeline_tag: {_PIPELINES[ending]}"] if ending in _PIPELINES else [])]
     header += [f"base_model: {stage['model']}" for stage in stages if "revision" in stage]
-    auto = f"AutoModelFor{ending}" if ending else "AutoModel"
+    auto = f"AutoModelFor{ending.replace('ConditionalGeneration', 'Seq2SeqLM')}" if ending else "AutoModel"
     history = "\n".join(f"{number}. {_describe(stage)}" for number, stage in enumerate(stages, 1))
     return (
         "---\n" + "\n".join(header) + "\n---\n\n"

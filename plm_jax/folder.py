@@ -14,9 +14,8 @@ from plm_jax import hosts
 from plm_jax.bucket import is_remote, locate, remove
 from plm_jax.checkpoint import best_step, saved_steps
 from plm_jax.config import dump_config
-from plm_jax.data.corpus import Corpus
-from plm_jax.data.dataset import HELD_OUT, Dataset
-from plm_jax.data.store import Shard
+from plm_jax.data.dataset import HELD_OUT
+from plm_jax.data.material import KEPT, Material
 from plm_jax.data.tokenizer import FILE_NAMES, Tokenizer, load_tokenizer
 from plm_jax.errors import UserError
 from plm_jax.files import PARTIAL, read_record, write_bytes, write_record
@@ -67,11 +66,6 @@ class RunFolder:
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.path)
 
-    def corpus(self) -> Corpus:
-        """Its held-out text."""
-        texts = ([Shard(path) for path in sorted(self.path.glob(f"{name}/[0-9]*"))] for name in ("held_out", "general"))
-        return Corpus(self.tokenizer(), next(texts), next(texts))
-
     def carried(self) -> Weights:
         return safetensors.numpy.load((self.path / _CARRIED).read_bytes()) if (self.path / _CARRIED).exists() else {}
 
@@ -104,13 +98,13 @@ class RunFolder:
     def _entries(self) -> list[Path]:
         return [path for path in self.path.glob("*") if path.name != LOCK and not path.name.startswith(PARTIAL)]
 
-    def write(self, record: Record, corpus: Corpus | Dataset, carried: Weights) -> None:
+    def write(self, record: Record, corpus: Material, carried: Weights) -> None:
         values = dataclasses.asdict(record) | {"config": record.config.model_dump(mode="json")}
         write_record(self.path / _RECORD, values)
         write_bytes(self.path / "config.yaml", dump_config(record.config).encode())
         if self.last_step():
             return
-        for stale in *FILE_NAMES, _CARRIED, HELD_OUT, "held_out", "general":  # of an earlier start that saved nothing
+        for stale in *FILE_NAMES, _CARRIED, HELD_OUT, KEPT, "general":  # of an earlier start that saved nothing
             remove(self.path / stale)
         corpus.tokenizer.save(self.path)
         corpus.save_held_out(self.path)

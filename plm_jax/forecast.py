@@ -9,6 +9,7 @@ from flax.traverse_util import flatten_dict
 
 from plm_jax.config import Request
 from plm_jax.data.batches import Split
+from plm_jax.data.corpus import Corpus
 from plm_jax.data.tokenizer import Vocabulary
 from plm_jax.data.word_tokenizer import BYTES
 from plm_jax.errors import UserError
@@ -90,7 +91,7 @@ def forecast(request: Request, accelerator: str | None, count: int | None) -> Pl
     machine = named_machine(accelerator, 1 if count is None else count) if accelerator else this_machine()
     config, objective, parameters, shapes = (_from_data if request.config.data.train else _from_settings)(request)
     compute = choose_compute(config, objective.arch, machine, train=True, trial=False)
-    footprint = Footprint(objective.arch, compute, machine, config.hardware)
+    footprint = Footprint(objective.bulk, compute, machine, config.hardware)
     footprint = footprint.for_training(*max((tokens, rows) for _, rows, tokens in shapes))
     phases = []
     for steps, rows, tokens in shapes:
@@ -117,8 +118,8 @@ def _from_settings(request: Request) -> _Sizes:
     """The vocabulary is as large as the config allows, and every example fills a row."""
     config, origin, tokenizer = settle(request, None)
     kind, settings = resolve(config.objective)
-    if issubclass(kind, Task) or not config.steps:
-        raise UserError("The length of this run follows from its data. Give data.train.")
+    if issubclass(kind, Task) or kind.reads is not Corpus or not config.steps:
+        raise UserError("The size of this run follows from its data. Give data.train.")
     size = tokenizer.vocabulary.size if tokenizer else config.tokenizer.vocab_size + BYTES * config.tokenizer.words
     arch = origin.architecture(config, size) if origin else Architecture.of(config.model, size, config.seq_len)
     objective = kind(settings, arch, Vocabulary(size, 0, 0, 0, 0, None, ()), Compute())

@@ -16,6 +16,13 @@ from plm_jax.files import cache_folder
 from plm_jax.settings import Config
 
 _INFERENCE_TOKENS = {"cpu": 1024, "gpu": 32_768}
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512},
+    "gpu": {
+        "xla_gpu_enable_triton_gemm": False,  # cuBLAS is faster, and compiling takes half the time
+        "xla_gpu_dot_merger_threshold_mb": 0,  # merged products must be cut apart again for attention
+    },
+}
 
 
 @functools.cache
@@ -28,8 +35,7 @@ def cache_compiled_programs() -> None:
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit` with this backend's best compiler options."""
-    tuned = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
-    return jax.jit(function, compiler_options=tuned, **options)
+    return jax.jit(function, compiler_options=COMPILER_OPTIONS.get(jax.default_backend()), **options)
 
 
 def split(rows_per_device: int, batch_size: int) -> Split:

@@ -37,7 +37,7 @@ class Inference:
     def __init__(self, task: Task, tokenizer: Tokenizer, config: Config, mesh: Mesh) -> None:
         precision = config.hardware.precision
         self.task = task = task.clone(compute=Compute("float32" if precision == "auto" else precision))
-        self._tokenizer, self._config, self._mesh = tokenizer, config, mesh
+        self._tokenizer, self._config, self.mesh = tokenizer, config, mesh
 
         def forward(params: Any, batch: Any, peers: Peers) -> Any:
             fields = micro_batch(batch)["examples"]
@@ -98,7 +98,7 @@ class Inference:
             first += hosts.index() * own_rows
             fields = layout.fill(examples, plan[first : first + own_rows], own_rows)
             fields["numbers"] = first + np.arange(own_rows, dtype=np.int32)  # a mesh may order its hosts otherwise
-            batch = put_batch({"examples": {name: array[None] for name, array in fields.items()}}, self._mesh)
+            batch = put_batch({"examples": {name: array[None] for name, array in fields.items()}}, self.mesh)
             return self._forward(params, batch)
 
         for result in prefetched(start, range(0, len(plan), rows), ahead=1):

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from plm_jax.data.batches import Stream
+from plm_jax.data.corpus import Corpus
+from plm_jax.data.material import Material
 from plm_jax.data.tokenizer import Vocabulary
 from plm_jax.errors import UserError
 from plm_jax.models.architecture import Architecture, Network
@@ -58,6 +60,7 @@ class Objective(nn.Module):
     compute: Compute
 
     Settings: ClassVar[type[Settings]] = Settings
+    reads: ClassVar[type[Material]] = Corpus
     network: ClassVar[Network | None] = None  # that it needs; None takes any
     held_out_keeps: ClassVar[tuple[str, ...]] = ()  # settings that say what is measured, and are not of the recipe
     muon_scale: ClassVar[float | None] = None  # where it needs another default
@@ -72,6 +75,11 @@ class Objective(nn.Module):
     def inherited(cls, earlier: Mapping[str, Any], companion: Architecture | None) -> dict[str, Any]:
         """Settings that come with the weights. `earlier` are those of a starting model of the same objective."""
         return {}
+
+    @classmethod
+    def fitted(cls, settings: Any, corpus: Any) -> Any:
+        """With what follows from the data, which `inherited` must give back. It refuses what the data cannot serve."""
+        return settings
 
     @classmethod
     def check(cls, arch: Architecture, vocabulary: Vocabulary | None) -> None:
@@ -93,7 +101,7 @@ class Objective(nn.Module):
 
     @nn.nowrap
     def streams(self, corpus: Any, seq_len: int, batch_size: int, *, train: bool) -> dict[str, Stream]:
-        """The kinds of example in a batch, from a `Corpus`: its training text or else its held-out text."""
+        """The kinds of example in a batch, from what it `reads`: the training part, or else the held-out one."""
         raise NotImplementedError
 
     @nn.nowrap
@@ -110,6 +118,11 @@ class Objective(nn.Module):
     def networks(self, weights: Weights) -> dict[str, tuple[Architecture, Weights]]:
         """What an export holds, by subfolder."""
         return {"": (self.arch, weights)}
+
+    @property
+    def bulk(self) -> Architecture:
+        """A network that needs about as much memory as all of its own."""
+        return self.arch
 
     @nn.nowrap
     def parameters(self) -> int:

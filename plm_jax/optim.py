@@ -13,7 +13,7 @@ from plm_jax.settings import OptimizerSettings
 
 _MUON_MOMENTUM = 0.9
 _ADAGRAD_START = 1 / 20**2  # ELMo's authors start at 1, with a loss that is 20 times ours
-_NETWORKS = "backbone", "generator"
+_NETWORKS = "backbone", "generator", "decoder"
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Jordan et al. 2024, five iterations
 
 

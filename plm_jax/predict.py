@@ -18,10 +18,15 @@ from plm_jax import hardware, hosts
 from plm_jax.bucket import locate
 from plm_jax.config import flatten, nest
 from plm_jax.console import say
+from plm_jax.data.batches import Batches
 from plm_jax.data.columns import Needs
-from plm_jax.data.corpus import Corpus, open_corpus
 from plm_jax.data.dataset import HELD_OUT
+from plm_jax.data.fields import by_name, read_fields
+from plm_jax.data.formats import as_mapping
+from plm_jax.data.graph import DESCRIBED, TRIPLE, Graph
+from plm_jax.data.material import Material
 from plm_jax.data.records import Record, in_memory, open_tables
+from plm_jax.data.tables import numbered
 from plm_jax.errors import UserError
 from plm_jax.evaluate import Evaluator
 from plm_jax.export import export
@@ -29,21 +34,26 @@ from plm_jax.fill import fill_masks
 from plm_jax.generate import Decoding, generate
 from plm_jax.inference import Inference, TaskEvaluator
 from plm_jax.kernels import choose_compute
+from plm_jax.links import Links
 from plm_jax.machine import this_machine
 from plm_jax.memory import Footprint
 from plm_jax.models.transformer import Compute
 from plm_jax.objective import Objective, resolve
+from plm_jax.objectives.dialogue import Dialogue
+from plm_jax.objectives.kepler import Kepler
 from plm_jax.saved import open_saved
-from plm_jax.settings import Config, Data, Reading, Source, parse
+from plm_jax.settings import Config, Data, Reading, Settings, Source, parse
 from plm_jax.sharding import make_mesh, put_weight
+from plm_jax.tasks.coherence import Coherence
 from plm_jax.tasks.embed import Embed, EmbedSettings, EmbedWords
 from plm_jax.tasks.labels import are_same
 from plm_jax.tasks.setup import read_labelled, records_of
 from plm_jax.tasks.task import Prediction, Task, describe
 
-_USE_KEYS = ("seq_len", "hardware.", *(f"data.{name}" for name in Reading.model_fields))
+_USE_KEYS = ("seq_len", "hardware.", *(f"data.{name}" for name in (*Reading.model_fields, "entities", "captions")))
 _USE_KEYS += tuple(
-    f"objective.{name}" for name in ("name", "labels", "unanswerable", "longest_answer", "overlap", "scores", "pooling")
+    f"objective.{name}"
+    for name in ("name", "labels", "unanswerable", "longest_answer", "overlap", "scores", "pooling", "candidates")
 )
 
 FileName = str | os.PathLike[str]
@@ -58,14 +68,16 @@ class Model:
             raise UserError(f"{fixed[0]} was fixed by training. Only {', '.join(_USE_KEYS)} can be set here.")
         hardware.cache_compiled_programs()
         self._saved = open_saved(model)
-        self.tokenizer = self._saved.tokenizer
+        self.tokenizer, self._folder = self._saved.tokenizer, self._saved.run.path if self._saved.run else None
         own = {name: getattr(use, name) for name in {"data", "hardware", "phases", *use.model_fields_set}}
         if "objective" in own:
             own["objective"] = _changed(self._saved.config.objective, use.objective, self._saved.name)
         self.config = self._saved.config.model_copy(update=own)
         self._saved.arch.check_length(self.config.seq_len)
+        resolve(self.config.objective)[0].reads.check_keys(self.config.data)
         self._machine = this_machine()
-        self._mesh, self._chose_length = make_mesh(self._footprint(Compute()).fsdp), "seq_len" in given
+        fsdp = Footprint(self._saved.arch, Compute(), self._machine, self.config.hardware).fsdp
+        self._mesh, self._chose_length = make_mesh(fsdp), "seq_len" in given
         self._inferences: dict[Any, Inference] = {}  # each holds compiled programs
 
     @functools.cached_property
@@ -73,9 +85,6 @@ class Model:
         with jax.ensure_compile_time_eval():  # the first use may be inside a user's `jit`
             weights = self._saved.weights(self._mesh)
             return unflatten_dict({name: put_weight(array, self._mesh) for name, array in weights.items()}, sep="/")
-
-    def _footprint(self, compute: Compute) -> Footprint:
-        return Footprint(self._saved.arch, compute, self._machine, self.config.hardware)
 
     def objective(self, compute: Compute | None = None) -> Objective:
         """The Flax module that `params` belong to."""
@@ -113,7 +122,8 @@ class Model:
         with self._needing_heads():
             if isinstance(objective := self.objective(), Task):
                 return self._evaluate_task(objective, text)
-            return self._evaluate_text(text)
+            figures = self._terms(objective, held_out := self._held_out(objective, text))
+            return figures | (self._links(objective, held_out).figures() if isinstance(held_out, Graph) else {})
 
     def predict(self, records: Input) -> list[Prediction]:
         """A prediction for each record, in order."""
@@ -121,7 +131,11 @@ class Model:
 
     def predict_each(self, records: Input) -> Iterator[Prediction]:
         """The same, as they are made. A file is checked to its end first, and is never whole in memory."""
-        if not isinstance(task := self.objective(), Task):
+        if isinstance(task := self.objective(), Kepler):
+            return self._completed(task, records)
+        if isinstance(task, Dialogue):
+            task = Coherence(Settings(), task.arch, task.vocabulary, Compute())
+        if not isinstance(task, Task):
             name = self._saved.name
             raise UserError(f"{name} has learned no task. Fine-tune it first: plm train classify init={name} ...")
         inference = self._inference(task, self.config)
@@ -201,20 +215,37 @@ class Model:
         say(describe(task, evaluator.encoded, self.config.seq_len))
         return evaluator(self.params)
 
-    def _evaluate_text(self, text: Input | None) -> dict[str, float]:
-        config, saved = self.config, self._saved
-        if isinstance(text, str | os.PathLike):
-            data = parse(Data, config.data.model_dump() | {"eval": os.fspath(text)}, "data.")
-            corpus = open_corpus(data, self.tokenizer)
-        else:
-            corpus = saved.run.corpus() if saved.run and text is None else Corpus(self.tokenizer, [])
-        if not corpus.held_out:
+    def _held_out(self, objective: Objective, file: Input | None) -> Material:
+        saved, is_file = self._saved, isinstance(file, str | os.PathLike)
+        data = parse(Data, self.config.data.model_dump() | {"eval": os.fspath(file) if is_file else None}, "data.")  # type: ignore[arg-type]
+        found = None
+        if is_file or file is None:
+            found = objective.reads.to_evaluate(self._folder, data, self.tokenizer)
+        if not (found and found.held_out_parts()):
             raise UserError(f"{saved.name} has no held-out text there. Name a file to evaluate on.")
-        compute = choose_compute(config, saved.arch, self._machine, train=False)
-        split = hardware.split(
-            self._footprint(compute).micro_batch(config.seq_len, config.batch_size), config.batch_size
+        return found
+
+    def _terms(self, objective: Objective, held_out: Material) -> dict[str, float]:
+        config, size = self.config, self.config.batch_size
+        compute = choose_compute(config, objective.arch, self._machine, train=False)
+        tokens = Batches(objective.streams(held_out, config.seq_len, size, train=False), 0).row_tokens(config.seq_len)
+        rows = Footprint(objective.bulk, compute, self._machine, config.hardware).micro_batch(tokens, size)
+        return Evaluator(self.objective(compute), held_out, config, hardware.split(rows, size), self._mesh)(self.params)
+
+    def _links(self, objective: Objective, graph: Graph) -> Links:
+        embed = Embed(
+            EmbedSettings(pooling=objective.settings.pooling), objective.arch, objective.vocabulary, Compute()
         )
-        return Evaluator(self.objective(compute), corpus, config, split, self._mesh)(self.params)
+        return Links(graph, objective.settings, self._inference(embed, self.config), self.params, self.config.seq_len)
+
+    def _completed(self, objective: Kepler, queries: Input) -> Iterator[Prediction]:
+        graph = Graph.to_evaluate(self._folder, self.config.data, self.tokenizer)
+        roles = *TRIPLE, DESCRIBED[1]
+        if isinstance(queries, str | os.PathLike):
+            rows = read_fields(self._source(queries), roles, least=2)
+        else:
+            rows = by_name(numbered(map(as_mapping, queries), "the input"), roles, least=2)
+        return self._links(objective, graph).complete(rows)
 
     @contextlib.contextmanager
     def _needing_heads(self) -> Iterator[None]:

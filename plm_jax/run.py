@@ -12,7 +12,6 @@ from plm_jax.checkpoint import Saver, restore
 from plm_jax.config import Request
 from plm_jax.console import say
 from plm_jax.data.columns import Columns
-from plm_jax.data.corpus import Corpus
 from plm_jax.data.dataset import Dataset
 from plm_jax.data.prepare import ArrayTask
 from plm_jax.errors import UserError
@@ -29,8 +28,7 @@ from plm_jax.transfer import Weights, fit
 
 
 def prepare(request: Request, task: ArrayTask | None) -> list[Path]:
-    corpus = set_up(request, task=task).corpus
-    return [store.folder for _, store in corpus.train] if isinstance(corpus, Corpus) else []
+    return set_up(request, task=task).corpus.stores
 
 
 def train(request: Request, columns: Columns | None = None) -> Path:
@@ -43,7 +41,7 @@ def train(request: Request, columns: Columns | None = None) -> Path:
         check_probe(request.config)
         experiment = set_up(request, folder)
         config, corpus, steps = experiment.config, experiment.corpus, experiment.steps
-        columns = columns or (corpus.columns if isinstance(corpus, Dataset) else {})
+        columns = columns or corpus.columns
         record = Record(config, experiment.arch, corpus.identity(), steps, corpus.unigram_loss(), columns)
         start, record = place_in_history(experiment.origin, record, request)
         facts = {"the text": record.data, "the tokenizer": corpus.tokenizer.digest, "the last checkpoint": start}
@@ -83,7 +81,7 @@ def _run(
         log = stack.enter_context(contextlib.closing(MetricsLog(folder.path, folder.last_step(), check_claim)))
         saver = stack.enter_context(Saver(folder.checkpoints, config.checkpoint, record.kept))
         loop = Loop(config, experiment.steps, trainer, saver, log, peak_flops)
-        if config.init and not start and isinstance(corpus, Corpus):  # at the length of the figures that follow
+        if config.init and not start and not isinstance(corpus, Dataset):  # at the length of the figures that follow
             log.write(0, as_held_out(loop.held_out_figures(0, phases[-1], state)))
         compiling.result()
         loop.run(state, start, phases, stopping.enter_context(stop_requests()))

@@ -37,6 +37,7 @@ Format = Literal[
 ]
 Names = str | tuple[str, ...] | None  # of one column or several
 TASK_READING = ("text_pair", "choices", "label", "sheet")  # pre-training has no use for these
+SOURCE_KEYS = "train", "eval", "general", "entities", "relations", "captions"  # under `data`
 
 
 class Settings(pydantic.BaseModel):
@@ -74,12 +75,15 @@ class Data(Reading):
     train: tuple[Source, ...] = ()
     eval: tuple[Source, ...] = ()
     general: tuple[Source, ...] = ()
+    entities: tuple[Source, ...] = ()
+    relations: tuple[Source, ...] = ()
+    captions: tuple[Source, ...] = ()
     replay: Rate = 0
     held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.02
     held_out_mb: PositiveFloat = 1.0
     store: str | None = None
 
-    @pydantic.field_validator("train", "eval", "general", mode="before")
+    @pydantic.field_validator(*SOURCE_KEYS, mode="before")
     @classmethod
     def _short_forms(cls, value: Any) -> Any:
         """Takes a path, a list of paths, or a mapping from path to weight."""
@@ -99,12 +103,12 @@ class Data(Reading):
             raise ValueError("sources in data.eval take no weight: each held-out token counts once")
         return self
 
-    @pydantic.field_serializer("train", "eval", "general")
+    @pydantic.field_serializer(*SOURCE_KEYS)
     def _only_what_was_set(self, sources: tuple[Source, ...]) -> list[Any]:
         dumped = [source.model_dump(exclude_unset=True) for source in sources]
         return [source["path"] if len(source) == 1 else source for source in dumped]
 
-    def sources(self, key: Literal["train", "eval", "general"]) -> list[Source]:
+    def sources(self, key: str) -> list[Source]:
         """The sources, each with the shared reading settings filled in."""
         shared = self.model_dump(include=set(Reading.model_fields))
         return [Source(**shared | source.model_dump(exclude_unset=True)) for source in getattr(self, key)]

@@ -34,6 +34,12 @@ def renamed(weights: Weights, names: Mapping[str, str]) -> Weights:
     return {f"{names[subtree]}/{rest}": array for (subtree, _, rest), array in parts if subtree in names}
 
 
+def without_unfit(weights: Weights, rows: Mapping[str, int | None]) -> Weights:
+    """Without each subtree in which one of those arrays has another number of rows."""
+    unfit = subtrees(name for name, count in rows.items() if name in weights and len(weights[name]) != count)
+    return {name: array for name, array in weights.items() if not subtrees([name]) & unfit}
+
+
 def fit(weights: Weights, shapes: Any, origin: str) -> Fit:
     """A subtree is taken whole or not at all, and `backbone` must be taken."""
     wanted = flatten_dict(shapes, sep="/")

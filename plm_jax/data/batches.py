@@ -71,10 +71,11 @@ class Stream(abc.ABC):
 
     batch_size: int
     mix: Mix
+    usual_per_row: int = 1  # examples; evaluation takes so many for each row that it has room for
 
     @abc.abstractmethod
     def assemble(self, picks_at: Callable[[np.ndarray], Picks], split: Split) -> Fields:
-        """This host's rows, in order: of all micro-batches, or of the first if no host needs more.
+        """This host's rows, in order: of all micro-batches, or of the first ones if no host needs more.
 
         `picks_at` gives the examples at ascending places of the global batch.
         """

@@ -10,11 +10,13 @@ from plm_jax.settings import Reading
 Columns = dict[str, list[str]]  # by role: text, text_pair, choices, label and id
 
 # Usual names are written without case, spaces or punctuation. Each string is a rank; two of one rank are ambiguous.
+CONVERSATIONS = "messages turns conversations conversation dialogue dialog chat"
 TEXTS = (
     "text",
     "sentence texta content body review comment tweet message utterance document article paragraph reviewtext "
     "commenttext tweettext phrase 文本 内容 评论 句子",
     "question query title headline description abstract input 标题",
+    CONVERSATIONS,
 )
 PAIRS = (
     "text textpair",
@@ -33,7 +35,7 @@ PAIRS = (
     "query passage",
     "query document",
 )
-_IDS = ("id", "idx index uid guid inputstoryid")
+_IDS = ("id", "idx index uid guid inputstoryid dialogueid conversationid")
 _SERIAL = re.compile(r"|id|idx|index|uid|guid|no|nr|unnamed\d*|.*[^a-z]id")  # never taken for lack of another
 _CHOICE_LISTS = ("choices options endings candidates alternatives",)
 _CHOICE = re.compile(r"(choice|option|ending|alternative|answer|sol|randomfifthsentencequiz|选项)(\d+|[a-h])|a\d|[a-h]")

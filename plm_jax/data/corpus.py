@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import ClassVar, Self
 
 import numpy as np
 
 from plm_jax import hosts
 from plm_jax.bucket import locate
 from plm_jax.data.batches import Mix, Picks
+from plm_jax.data.material import KEPT, Material
 from plm_jax.data.planning import Wanted
 from plm_jax.data.prepare import ArrayTask, prepare_stores
 from plm_jax.data.store import MANIFEST, Shard, Store, combined_digest, copy_shards, lacking, total
@@ -33,13 +35,32 @@ Stores = list[tuple[Source, Store]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Corpus:
+class Corpus(Material):
     tokenizer: Tokenizer
     held_out: list[Shard]
     general_held_out: list[Shard] = dataclasses.field(default_factory=list)
     train: Stores = dataclasses.field(default_factory=list)
     replayed: Stores = dataclasses.field(default_factory=list)  # general text, which takes `replay` of the examples
     replay: float = 0
+
+    keys: ClassVar[tuple[str, ...]] = "general", "replay"
+
+    @classmethod
+    def open(cls, data: Data, tokenizer: Tokenizer | TokenizerSettings, task: ArrayTask | None = None) -> "Corpus":
+        return open_corpus(data, tokenizer, task)
+
+    @classmethod
+    def kept_in(cls, run: Path, tokenizer: Tokenizer) -> Self:
+        texts = ([Shard(path) for path in sorted(run.glob(f"{name}/[0-9]*"))] for name in (KEPT, "general"))
+        return cls(tokenizer, next(texts), next(texts))
+
+    def held_out_parts(self) -> dict[str, Self]:
+        texts = {"": self.held_out, "general/": self.general_held_out}
+        return {prefix: type(self)(self.tokenizer, shards) for prefix, shards in texts.items() if shards}
+
+    @property
+    def stores(self) -> list[Path]:
+        return [store.folder for _, store in self.train]
 
     def shards(self, *, train: bool) -> list[list[Shard]]:
         """For each source. All held-out text is one source."""
@@ -67,7 +88,6 @@ class Corpus:
             hosts.wait()
 
     def identity(self) -> dict[str, object]:
-        """What decides the batches, whatever the files are called and wherever they lie."""
         sources = self.shards(train=True)
         weights = self.mix([total(shards, "tokens") for shards in sources], train=True).weights
         return {
@@ -89,7 +109,7 @@ class Corpus:
         return float(-np.sum(seen * np.log(expected / np.sum(expected))) / np.sum(seen))
 
     def save_held_out(self, folder: Path) -> None:
-        for name, shards in ("held_out", self.held_out), ("general", self.general_held_out):
+        for name, shards in (KEPT, self.held_out), ("general", self.general_held_out):
             if shards:
                 copy_shards(shards, folder / name)
 

@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from plm_jax.data.columns import Columns
+from plm_jax.data.material import Material
 from plm_jax.data.records import Record, Table
 from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.errors import UserError
@@ -30,7 +31,7 @@ class Read:
 
 
 @dataclasses.dataclass(frozen=True)
-class Dataset:
+class Dataset(Material):
     tokenizer: Tokenizer
     train: list[Record]
     held_out: list[Record]
@@ -41,11 +42,7 @@ class Dataset:
         return {role: names for role, names in self.files[0].table.columns.items() if role != "id"}
 
     def identity(self) -> dict[str, object]:
-        """What decides the batches, whatever the files are called and however they are saved."""
         return {"train": digest(self.train), "held_out": digest(self.held_out)}
-
-    def unigram_loss(self) -> None:
-        return None
 
     def save_held_out(self, folder: Path) -> None:
         if self.held_out:
@@ -62,6 +59,7 @@ class Dataset:
 def digest(records: Sequence[Record]) -> str:
     content = json.dumps([(each.text, each.text_pair, each.choices, each.label) for each in records])
     content += "".join(json.dumps(each.scores) for each in records if each.scores)
+    content += "".join(json.dumps(each.turns) for each in records if each.turns)
     return f"{len(records):,} examples, digest {xxhash.xxh3_64_hexdigest(content.encode())}"
 
 
@@ -94,9 +92,9 @@ def same_input(record: Record) -> str:
     return repr([" ".join(str(part).casefold().split()) for part in (record.text, record.text_pair, record.choices)])
 
 
-def check_training_files(files: Sequence[Read], source: str) -> None:
+def check_training_names(files: Sequence[Path | str], source: str) -> None:
     """A folder or a glob easily takes in the test set."""
-    names = [Path(read.table.name).name.lower() for read in files]
+    names = [Path(str(file)).name.lower() for file in files]
     if any("train" in name for name in names) and (
         others := [name for name in names if _HELD_OUT_NAME.search(name) and "train" not in name]
     ):

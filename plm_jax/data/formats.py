@@ -100,7 +100,7 @@ def read_rows(kind: str, file: File, source: Source, needs: Needs) -> tuple[list
             rows = annotated.read_text_lines(path, encoding, labelled=kind != "lines")
         case _:
             raise UserError(f"data.format={kind} is for running text. Leave it out, or name a format of records.")
-    return [], ((place, _as_mapping(row)) for place, row in rows)
+    return [], ((place, as_mapping(row)) for place, row in rows)
 
 
 def _under(
@@ -132,7 +132,7 @@ def _json_rows(content: Any, path: Path) -> Iterator[Row]:
     return annotated.read_squad(records, path) if annotated.is_squad(records) else tables.numbered(records, path)
 
 
-def _as_mapping(row: Any) -> dict[str, Any]:
-    if isinstance(row, list):
+def as_mapping(row: Any) -> dict[str, Any]:
+    if isinstance(row, list | tuple):
         return {str(number): value for number, value in enumerate(row, 1)}
     return row if isinstance(row, dict) and row else {"text": row}

@@ -12,6 +12,7 @@ from plm_jax.data.columns import Columns, Needs, find_columns, plain
 from plm_jax.data.formats import format_of, read_rows
 from plm_jax.data.readers import File, list_files
 from plm_jax.data.tables import Place, Row
+from plm_jax.data.turns import Turn, as_turns
 from plm_jax.data.unnamed import by_position
 from plm_jax.errors import UserError
 from plm_jax.files import fetched
@@ -41,11 +42,13 @@ class Record:
     id: Any = None
     scores: Any = None  # each label's probability; for words, a list of such
     parts: tuple[str, ...] = ()  # where `text` joins several columns
+    turns: tuple[Turn, ...] = ()  # where it joins those of a conversation
 
     def values(self) -> dict[str, Any]:
         """As a JSON record that reads back the same."""
         roles = ("id", "text", "text_pair", "choices", "label", "scores")
-        return {role: value for role in roles if (value := getattr(self, role)) is not None}
+        values = {role: value for role in roles if (value := getattr(self, role)) is not None}
+        return values | ({"text": [turn._asdict() for turn in self.turns]} if self.turns else {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,12 +75,13 @@ def open_tables(source: Source, needs: Needs) -> Iterator[Table]:
 
 
 def in_memory(records: Iterable[Any], reading: Reading, needs: Needs) -> Iterator[Record]:
-    """Texts, pairs of texts, lists of words, or mappings like the rows of a file."""
+    """Texts, pairs of texts, lists of words or of turns, or mappings like the rows of a file."""
 
     def row(record: Any) -> Any:
         if isinstance(record, Mapping):
             return dict(record)
         is_pair = isinstance(record, list | tuple) and len(record) == 2 and not needs.words
+        is_pair = is_pair and not isinstance(record[0], Mapping)
         return dict(zip(("text", "text_pair"), record, strict=True)) if is_pair else {"text": record}
 
     if hasattr(records, "columns") and hasattr(records, "to_dict"):  # a data frame would yield its columns' names
@@ -124,6 +128,9 @@ def _record(place: Place, row: dict[str, Any], columns: Columns, needs: Needs) -
         return " ".join(filter(None, (as_text(cell, place) for cell in cells(role))))
 
     text: Any = as_list(cells("text")[0]) if needs.words else None
+    turns = None if needs.words or len(columns["text"]) > 1 else as_turns(cells("text")[0], place)
+    if turns is not None:
+        text = " ".join(turn.content for turn in turns)
     if text is None:
         is_split = needs.words and ("label" in columns or plain(columns["text"][0]) in _WORD_COLUMNS)
         text = joined("text").split() if is_split else joined("text")
@@ -135,7 +142,7 @@ def _record(place: Place, row: dict[str, Any], columns: Columns, needs: Needs) -
     name = row.get(columns["id"][0], "") if "id" in columns else None
     scores = row.get("scores") if needs.scores and needs.labelled else None
     parts = tuple(as_text(cell, place) for cell in cells("text")) if len(columns["text"]) > 1 else ()
-    return Record(place, text, pair, choices, label, name, scores, parts)
+    return Record(place, text, pair, choices, label, name, scores, parts, turns or ())
 
 
 def _is_word_to_a_row(top: list[Row], columns: Columns) -> bool:

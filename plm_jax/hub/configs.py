@@ -72,7 +72,15 @@ _GPT_KEYS = {
     "hidden_dropout_prob": "resid_pdrop",
     "attention_probs_dropout_prob": "attn_pdrop",
 }
-_OTHER_KEYS = {"distilbert": _DISTILBERT_KEYS, "openai-gpt": _GPT_KEYS, "gpt2": _GPT_KEYS}
+_BART_KEYS = _DISTILBERT_KEYS | {
+    "num_hidden_layers": "encoder_layers",
+    "hidden_size": "d_model",
+    "num_attention_heads": "encoder_attention_heads",
+    "intermediate_size": "encoder_ffn_dim",
+    "hidden_act": "activation_function",
+}
+_BART_OFFSET = 2  # rows before the first position, which its max_position_embeddings does not count
+_OTHER_KEYS = {"distilbert": _DISTILBERT_KEYS, "openai-gpt": _GPT_KEYS, "gpt2": _GPT_KEYS, "bart": _BART_KEYS}
 _STYLE_OF = {"modernbert": "modern", "electra": "electra", "openai-gpt": "gpt", "gpt2": "gpt2"}
 _GPT2_FIXED = {"activation_function": "gelu_new", "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
 _GPT_FIXED = {"gpt": _ALWAYS | {"afn": "gelu"}, "gpt2": _ALWAYS | _GPT2_FIXED | {"add_cross_attention": False}}
@@ -92,7 +100,7 @@ def read_config(config: Published, origin: str) -> Architecture:
             | config
             | {"intermediate_size": config.get("n_inner") or 4 * config.get("n_embd", 0)}
         )
-    for key, value in _fixed(style).items():
+    for key, value in (_fixed(style) | (_of_bart(config) if kind == "bart" else {})).items():
         if config.get(key, value) != value:
             raise UserError(f"{origin} has {key}={config[key]!r} in its config.json. Only {value!r} is supported.")
     if missing := [key for key in _SIZES.values() if not isinstance(config.get(key), int)]:
@@ -108,7 +116,15 @@ def read_config(config: Published, origin: str) -> Architecture:
     if "roberta" in kind:  # positions count on from the padding id
         fields["position_offset"] = config.get("pad_token_id", 1) + 1
         fields["max_positions"] -= fields["position_offset"]
+    if kind == "bart":
+        fields |= {"position_offset": _BART_OFFSET, "norm_eps": 1e-5}
     return Architecture(**STYLES[style] | fields)
+
+
+def _of_bart(config: Published) -> Published:
+    """Its decoder must have its encoder's shape."""
+    shape = {own.replace("en", "de", 1): config.get(own) for own in _BART_KEYS.values() if own.startswith("encoder")}
+    return shape | {"scale_embedding": False}
 
 
 def _fixed(style: str) -> Published:
@@ -165,4 +181,6 @@ def write_config(arch: Architecture, vocabulary: Vocabulary, published: Publishe
             config[key] = published.get(key) if published else config[key]
     config |= {"embedding_size": arch.table_width} if kind == "electra" else {}
     config |= {own: config.pop(key) for key, own in _OTHER_KEYS.get(str(kind), {}).items()}
+    if kind == "bart":
+        config |= _of_bart(config) | {"max_position_embeddings": arch.max_positions}
     return config

@@ -1,6 +1,7 @@
 """What a model's files say of its head: the task and labels in config.json, and sentence-transformers' pooling."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,9 @@ _POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"
 
 
 def class_ending(config: Published) -> str | None:
-    """A decoder's task heads in transformers are not the paper's, and are left."""
+    """In transformers a decoder's task heads are not the paper's, and BART's read its decoder. They are left."""
     kind = _class(config)
-    return next((ending for ending in _TASKS if kind.endswith(ending) and "GPT" not in kind), None)
+    return next((ending for ending in _TASKS if kind.endswith(ending) and not re.search("GPT|Bart", kind)), None)
 
 
 def _class(config: Published) -> str:

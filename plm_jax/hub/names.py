@@ -88,6 +88,21 @@ _GPT2 = _GPT | {
     "backbone/embeddings/positions": "{root}wpe",
     "backbone/transformer/final_norm": "{root}ln_f",
 }
+_BART_ATTENTION = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "out_proj"}
+
+
+def _bart(own: str, theirs: str, attentions: dict[str, str]) -> dict[str, str]:
+    inner = {"mlp/up": "fc1", "mlp/down": "fc2", "mlp_norm": "final_layer_norm"}
+    for name, their_name in attentions.items():
+        inner |= {f"{name}/{part}": f"{their_name}.{other}" for part, other in _BART_ATTENTION.items()}
+        inner[f"{name}_norm"] = f"{their_name}_layer_norm"
+    names = {f"transformer/layer_{{n}}/{name}": f"layers.{{n}}.{their_name}" for name, their_name in inner.items()}
+    names |= {"embeddings/positions": "embed_positions", "embeddings/norm": "layernorm_embedding"}
+    return {f"{own}/{name}": f"{{root}}{theirs}.{their_name}" for name, their_name in names.items()}
+
+
+_BART = {"backbone/embeddings/words": "{root}shared"} | _bart("backbone", "encoder", {"attention": "self_attn"})
+_BART |= _bart("decoder", "decoder", {"attention": "self_attn", "cross": "encoder_attn"})
 # A task's output layer is `classifier`. These are the other names, by how the class's name ends; "" is any task.
 _BERT_TASKS = {"ForQuestionAnswering": {"classifier": "qa_outputs"}}
 _ROBERTA_TASKS = _BERT_TASKS | {
@@ -135,6 +150,7 @@ FAMILIES = {
     "modernbert": Family("ModernBert", "model.", _MODERNBERT, _MODERNBERT_TASKS),
     "distilbert": Family("DistilBert", "distilbert.", _DISTILBERT, _DISTILBERT_TASKS),
     "electra": Family("Electra", "electra.", _ELECTRA, _ELECTRA_TASKS),
+    "bart": Family("Bart", "model.", _BART, {}),
     "openai-gpt": Family("OpenAIGPT", "transformer.", _GPT, {}, inputs_first=True),
     "gpt2": Family("GPT2", "transformer.", _GPT2, {}, inputs_first=True),
 }

@@ -18,12 +18,13 @@ from plm_jax.hub.heads import class_ending, output_names
 from plm_jax.hub.names import FAMILIES, Family
 from plm_jax.models.architecture import Architecture
 from plm_jax.models.heads import TokenHead
-from plm_jax.models.transformer import Compute, Encoder
+from plm_jax.models.transformer import Compute, Encoder, Memory
 from plm_jax.transfer import LAYERS, WORD_BIAS, WORD_TABLE, Weights, check_shapes, subtrees
 
 _OLD_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
-_TIED_TABLES = "decoder.weight", "vocab_projector.weight", "lm_head.weight"
+_TIED_TABLES = "decoder.weight", "vocab_projector.weight", "lm_head.weight", "embed_tokens.weight"
 _ENDINGS = {"next_sentence_head": "ForPreTraining", "discriminator_head": "ForPreTraining", "token_head": "ForMaskedLM"}
+_ENDINGS["decoder"] = "ForConditionalGeneration"
 _FLOATS: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
 _BUFFERS = ("position_ids", "token_type_ids", ".attn.bias", ".attn.masked_bias")
 
@@ -37,7 +38,7 @@ def import_weights(folder: Path, config: Published, arch: Architecture, origin: 
     if ending := class_ending(config):
         family = family.for_task(ending)
     root = family.root if any(name.startswith(family.root) for name in theirs) else ""
-    shapes = _shapes(arch, len(output_names(config)))
+    shapes = _shapes(arch, len(output_names(config)), config["model_type"] == "bart")
     tensors = family.tensors(arch, list(shapes), root)
 
     # A tied table or bias is saved under one of its two names, or under both.
@@ -55,7 +56,8 @@ def import_weights(folder: Path, config: Published, arch: Architecture, origin: 
         needed[name] = (rows * len(parts), *others)
     check_shapes({name: tensor.shape for name, tensor in theirs.items()}, needed, origin)
 
-    left = [name for name in theirs if name not in tensors and not name.endswith(_BUFFERS)]
+    buffers = _BUFFERS if np.any(theirs.get("final_logits_bias")) else (*_BUFFERS, "final_logits_bias")  # BART's
+    left = [name for name in theirs if name not in tensors and not name.endswith(buffers)]
     if extra := [
         name
         for name in left
@@ -132,14 +134,19 @@ def _mapped_tensors(path: Path) -> Iterator[tuple[str, np.ndarray]]:
             yield name, tensor
 
 
-def _shapes(arch: Architecture, outputs: int) -> dict[str, tuple[int, ...]]:
+def _shapes(arch: Architecture, outputs: int, with_decoder: bool) -> dict[str, tuple[int, ...]]:
     """Of every parameter that a published model may bring."""
 
     def initial(key: jax.Array) -> dict:
-        ids = np.ones((1, 1), np.int32)
+        ids = jnp.ones((1, 1), np.int32)
         vectors, encoder = Encoder(arch, Compute()).init_with_output(key, ids, ids)
         head = TokenHead(arch, Compute()).init(key, vectors, encoder["params"]["embeddings"]["words"]["embedding"])
-        return flatten_dict({"backbone": encoder["params"], "token_head": head["params"]}, sep="/")
+        parts = {"backbone": encoder, "token_head": head}
+        if with_decoder:
+            parts["decoder"] = Encoder(arch.decoder(), Compute()).init(
+                key, ids, ids, words=vectors, memory=Memory(vectors, ids)
+            )
+        return flatten_dict({name: part["params"] for name, part in parts.items()}, sep="/")
 
     shapes = {name: leaf.shape for name, leaf in jax.eval_shape(initial, jax.random.key(0)).items()}
     shapes |= {name.replace("token_head", "transform"): shape for name, shape in shapes.items()}

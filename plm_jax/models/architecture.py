@@ -148,6 +148,10 @@ class Architecture:
         attention = model.dropout if model.attention_dropout is None else model.attention_dropout
         return dataclasses.replace(self, dropout=model.dropout, attention_dropout=attention)
 
+    def decoder(self) -> Self:
+        """The one that goes with this encoder, as in BART."""
+        return dataclasses.replace(self, causal=True, token_types=0, window=None)
+
     def check_length(self, seq_len: int) -> None:
         """JAX clamps an index beyond a table without a word, so this is checked before the first step."""
         if self.positions == "learned" and seq_len > self.max_positions:

@@ -14,10 +14,13 @@ Heads = Float[Array, "B L N H"]
 Cached = Float[Array, "B N keys H"]
 
 
-def visibility(segments: Int[Array, "B L"], reach: int | None, causal: bool = False) -> Bool[Array, "B L L"]:
+def visibility(
+    segments: Int[Array, "B L"], reach: int | None, causal: bool = False, keys: Int[Array, "B keys"] | None = None
+) -> Bool[Array, "B L keys"]:
     """Padding is a segment like any other, so every token sees at least itself and no softmax is empty."""
-    index = jnp.arange(segments.shape[1])
-    return (segments[:, :, None] == segments[:, None, :]) & _near(index[:, None] - index, reach, causal)
+    keys = segments if keys is None else keys
+    distances = jnp.arange(segments.shape[1])[:, None] - jnp.arange(keys.shape[1])
+    return (segments[:, :, None] == keys[:, None, :]) & _near(distances, reach, causal)
 
 
 def _near(distances: Array, reach: int | None, causal: bool) -> Array | bool:
@@ -45,15 +48,18 @@ def attend(
     rate: float = 0,
     seeds: UInt32[Array, "B L"] | None = None,
     causal: bool = False,
+    key_segments: Int[Array, "B keys"] | None = None,  # where the keys are of another sequence
 ) -> Heads:
     assert kernel == "xla" or seeds is None or rate == 0, "a fused kernel could not replay our dropout"
     if kernel == "splash":
         from plm_jax.models import splash  # Pallas is slow to import
 
-        return splash.attend(query, key, value, segments, reach, causal)
-    visible = visibility(segments, reach, causal)
+        return splash.attend(query, key, value, segments, reach, causal, key_segments)
+    visible = visibility(segments, reach, causal, key_segments)
     if kernel == "cudnn":
-        return jax.nn.dot_product_attention(query, key, value, mask=visible[:, None], implementation="cudnn")
+        # The mask alone would do, but with `is_causal` cuDNN skips half of the blocks.
+        mask = visible[:, None]
+        return jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=causal, implementation="cudnn")
     return _plain(query, key.transpose(0, 2, 1, 3), value.transpose(0, 2, 1, 3), visible, rate, seeds)
 
 

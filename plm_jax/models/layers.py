@@ -24,7 +24,8 @@ class Dense(nn.Module):
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         y = x.reshape(-1, x.shape[-1]) @ kernel.astype(x.dtype)
         if self.bias:
-            y = (y + self.param("bias", self.bias_init, (self.features,))).astype(x.dtype)
+            # Narrowed after broadcasting: the product's kernel can add it, and its gradient is summed in float32.
+            y += jnp.broadcast_to(self.param("bias", self.bias_init, (self.features,)), y.shape).astype(x.dtype)
         return y.reshape(*x.shape[:-1], self.features)
 
 

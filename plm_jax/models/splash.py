@@ -10,10 +10,16 @@ Heads = Float[Array, "B L N H"]
 
 
 def attend(
-    query: Heads, key: Heads, value: Heads, segments: Int[Array, "B L"], reach: int | None, causal: bool
+    query: Heads,
+    key: Heads,
+    value: Heads,
+    segments: Int[Array, "B L"],
+    reach: int | None,
+    causal: bool,
+    key_segments: Int[Array, "B keys"] | None,
 ) -> Heads:
     _, length, heads, width = query.shape
-    padded = -(-length // _LANES) * _LANES
+    padded = -(-max(length, key.shape[1]) // _LANES) * _LANES
     block = next(size for size in (512, 384, 256, _LANES) if padded % size == 0)
     sides = reach, 0 if causal else reach
     mask = splash.FullMask((padded, padded)) if sides == (None, None) else splash.LocalMask((padded, padded), sides, 0)
@@ -21,10 +27,13 @@ def attend(
     with jax.ensure_compile_time_eval():
         kernel = splash.make_splash_mha_single_device(splash.MultiHeadMask([mask] * heads), block_sizes=blocks)
 
-    segments = jnp.pad(segments, ((0, 0), (0, padded - length)), constant_values=-1)
+    both = (
+        jnp.pad(own, ((0, 0), (0, padded - own.shape[1])), constant_values=-1)
+        for own in (segments, segments if key_segments is None else key_segments)
+    )
     query, key, value = (
-        jnp.pad(x.transpose(0, 2, 1, 3), ((0, 0), (0, 0), (0, padded - length), (0, 0)))
+        jnp.pad(x.transpose(0, 2, 1, 3), ((0, 0), (0, 0), (0, padded - x.shape[1]), (0, 0)))
         for x in (query * width**-0.5, key, value)
     )
-    mixed = jax.vmap(kernel)(query, key, value, splash.SegmentIds(segments, segments))
+    mixed = jax.vmap(kernel)(query, key, value, splash.SegmentIds(*both))
     return mixed[:, :, :length].transpose(0, 2, 1, 3)

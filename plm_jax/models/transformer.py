@@ -1,12 +1,13 @@
 """The one transformer. Its classic setting is BERT's and RoBERTa's; its modern one has ModernBERT's layout; with
-`causal` it is a decoder.
+`causal` it is a decoder, which may attend to an encoder's `memory`.
 
 Rows are packed: `segments` numbers the documents of a row from 1, with 0 for padding. `seeds` holds a seed for each
 token and turns dropout on; without it the network is deterministic.
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -31,6 +32,13 @@ class Compute:
     dtype: str = "float32"
     attention: Kernel = "xla"
     remat: bool = False  # the backward pass computes each layer again, and so keeps only its input
+
+
+class Memory(NamedTuple):
+    """An encoder's output. A decoder's token sees the segment that has the number of its own."""
+
+    vectors: Vectors
+    segments: Ids
 
 
 def norm(arch: Architecture, compute: Compute, name: str) -> nn.LayerNorm:
@@ -63,8 +71,10 @@ class Embeddings(nn.Module):
         self.types = nn.Embed(arch.token_types, arch.table_width, embedding_init=INIT)
         self.norm = norm(arch, self.compute, "norm")
 
-    def __call__(self, ids: Ids, positions: Ids, types: Ids | None, seeds: Seeds | None) -> Vectors:
-        x = self.words(ids)
+    def __call__(
+        self, ids: Ids, positions: Ids, types: Ids | None, seeds: Seeds | None, words: Vectors | None = None
+    ) -> Vectors:
+        x = self.words(ids) if words is None else words
         if self.arch.positions == "learned":
             x += self.positions(self.arch.position_offset + positions)
         if self.arch.token_types:
@@ -79,14 +89,22 @@ class Attention(nn.Module):
     layer: int
 
     @nn.compact
-    def __call__(self, x: Vectors, segments: Ids, positions: Ids, seeds: Seeds | None, picked: Picked | None) -> Array:
-        arch = self.arch
+    def __call__(
+        self,
+        x: Vectors,
+        segments: Ids,
+        positions: Ids,
+        seeds: Seeds | None,
+        picked: Picked | None,
+        memory: Memory | None = None,
+    ) -> Array:
+        arch, (source, key_segments) = self.arch, memory or (x, None)
         query, key, value = (
-            Dense(arch.width, arch.bias, name=name)(x).reshape(*segments.shape, arch.heads, -1)
-            for name in ("query", "key", "value")
+            Dense(arch.width, arch.bias, name=name)(own).reshape(*own.shape[:2], arch.heads, -1)
+            for name, own in (("query", x), ("key", source), ("value", source))
         )
-        reach = arch.reach(self.layer)
-        if arch.positions == "rotary":
+        reach, causal = (None, False) if memory else (arch.reach(self.layer), arch.causal)
+        if arch.positions == "rotary" and not memory:
             theta = arch.local_rope_theta if reach and arch.local_rope_theta else arch.rope_theta
             query, key = rotate(query, positions, theta), rotate(key, positions, theta)
         if self.has_variable("cache", "keys"):
@@ -94,7 +112,7 @@ class Attention(nn.Module):
             mixed = attend_to_cache(query, keys, values, positions, reach)
         else:
             kernel, rate = self.compute.attention, arch.attention_dropout
-            mixed = attend(query, key, value, segments, reach, kernel, rate, seeds, arch.causal)
+            mixed = attend(query, key, value, segments, reach, kernel, rate, seeds, causal, key_segments)
         mixed = mixed.reshape(x.shape)
         return Dense(arch.width, arch.bias, name="out")(mixed if picked is None else pick(mixed, picked))
 
@@ -129,21 +147,34 @@ class Block(nn.Module):
     layer: int
 
     @nn.compact
-    def __call__(self, x: Vectors, segments: Ids, positions: Ids, seeds: Seeds | None, picked: Picked | None) -> Array:
+    def __call__(
+        self,
+        x: Vectors,
+        segments: Ids,
+        positions: Ids,
+        seeds: Seeds | None,
+        picked: Picked | None,
+        memory: Memory | None,
+    ) -> Array:
         arch = self.arch
-        attention_norm, mlp_norm = norm(arch, self.compute, "attention_norm"), norm(arch, self.compute, "mlp_norm")
-        attention, mlp = Attention(arch, self.compute, self.layer, name="attention"), Mlp(arch, name="mlp")
         seeds = None if seeds is None else fold(seeds, self.layer)
 
-        is_normed = not arch.pre_norm or (arch.embedding_norm and self.layer == 0)
-        attended = attention(x if is_normed else attention_norm(x), segments, positions, seeds, picked)
-        if picked is not None:
-            x, seeds = pick(x, picked), None if seeds is None else pick(seeds, picked)
-        x += dropout(attended, arch.dropout, seeds, "attention")
-        if arch.pre_norm:
-            return x + dropout(mlp(mlp_norm(x)), arch.dropout, seeds, "mlp")
-        x = attention_norm(x)
-        return mlp_norm(x + dropout(mlp(x), arch.dropout, seeds, "mlp"))
+        def residual(name: str, x: Array, part: Callable[[Array], Array], picked: Picked | None) -> Array:
+            normed = norm(arch, self.compute, f"{name}_norm")
+            is_normed = not arch.pre_norm or (arch.embedding_norm and self.layer == 0 and name == "attention")
+            change = part(x if is_normed else normed(x))
+            x = (x if picked is None else pick(x, picked)) + dropout(change, arch.dropout, kept, name)
+            return x if arch.pre_norm else normed(x)
+
+        kept = seeds if seeds is None or picked is None else pick(seeds, picked)
+        attention = Attention(arch, self.compute, self.layer, name="attention")
+        x = residual("attention", x, lambda x: attention(x, segments, positions, seeds, picked), picked)
+        if memory:
+            assert picked is None
+            cross = Attention(arch, self.compute, self.layer, name="cross")
+            own = None if seeds is None else fold(seeds, "cross")
+            x = residual("cross", x, lambda x: cross(x, segments, positions, own, None, memory), None)
+        return residual("mlp", x, Mlp(arch, name="mlp"), None)
 
 
 class Transformer(nn.Module):
@@ -153,11 +184,19 @@ class Transformer(nn.Module):
     compute: Compute
 
     @nn.compact
-    def __call__(self, x: Vectors, segments: Ids, positions: Ids, seeds: Seeds | None, picked: Picked | None) -> Array:
+    def __call__(
+        self,
+        x: Vectors,
+        segments: Ids,
+        positions: Ids,
+        seeds: Seeds | None,
+        picked: Picked | None,
+        memory: Memory | None,
+    ) -> Array:
         kind = nn.remat(Block) if self.compute.remat else Block
         for layer in range(self.arch.layers):
             block = kind(self.arch, self.compute, layer, name=f"layer_{layer}")
-            x = block(x, segments, positions, seeds, picked if layer == self.arch.layers - 1 else None)
+            x = block(x, segments, positions, seeds, picked if layer == self.arch.layers - 1 else None, memory)
         return norm(self.arch, self.compute, "final_norm")(x) if self.arch.pre_norm else x
 
 
@@ -182,10 +221,22 @@ class Encoder(nn.Module):
         picked: Picked | None = None,
         positions: Ids | None = None,
         embeddings: Embeddings | None = None,  # another network's, in place of its own
+        words: Vectors | None = None,  # in place of the word table's
+        memory: Memory | None = None,
     ) -> Vectors:
         if positions is None:
             positions = positions_within(segments) * (segments > 0)  # padding may outrun the table of positions
-        x = (embeddings or self.embeddings)(ids, positions, types, seeds)
-        return self.transformer(
-            self.embedding_projection(x) if self.arch.embedding_width else x, segments, positions, seeds, picked
-        )
+        x = (embeddings or self.embeddings)(ids, positions, types, seeds, words)
+        return self.on_vectors(x, segments, positions, seeds, picked, memory)
+
+    def on_vectors(
+        self,
+        x: Vectors,
+        segments: Ids,
+        positions: Ids,
+        seeds: Seeds | None,
+        picked: Picked | None,
+        memory: Memory | None = None,
+    ) -> Vectors:
+        x = self.embedding_projection(x) if self.arch.embedding_width else x
+        return self.transformer(x, segments, positions, seeds, picked, memory)

@@ -31,6 +31,7 @@ class Examples:
     numbers: Ids
     seeds: Seeds
     most: int = flax.struct.field(pytree_node=False, default=1)  # in one row
+    longest: int = flax.struct.field(pytree_node=False, default=2**31)  # in tokens
 
     @classmethod
     def rows(cls, seeds: Array, length: int) -> "Examples":
@@ -93,7 +94,8 @@ def choose(ordinary: Flags, word_starts: Flags | None, examples: Examples, rate:
     taken = word_start - start + rounding * (word_end - word_start) < share
     taken &= pick(ordinary, order) & (word_end - start <= jnp.ceil(share) + slack)
 
-    slots = min(length, math.ceil(rate * (length - 2)) + examples.most * (1 + slack) - 1)  # two tokens are special
+    tokens = min(length, examples.most * examples.longest) - 2  # two are special
+    slots = min(length, math.ceil(rate * tokens) + examples.most * (1 + slack) - 1)
     front = jnp.argsort(~taken, axis=1)[:, :slots]
     return pick(order, front), pick(taken, front)
 

@@ -1,14 +1,19 @@
 """The masked-token piece, which every encoder objective builds on."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Self
 
 import flax.linen as nn
+import numpy as np
 import optax
 import pydantic
 from jaxtyping import Array, Float
 
-from plm_jax.data.tokenizer import Vocabulary
+from plm_jax.data.batches import Fields, Mix
+from plm_jax.data.packing import Draw, Example, Layout, PackedStream
+from plm_jax.data.segment import word_starts
+from plm_jax.data.tokenizer import Tokenizer, Vocabulary
 from plm_jax.errors import UserError
 from plm_jax.models.architecture import Architecture, Network
 from plm_jax.models.heads import TokenHead
@@ -67,6 +72,29 @@ class MaskedTokens(Objective):
     @nn.nowrap
     def flops(self, row_tokens: int) -> float:
         return super().flops(row_tokens) + 6 * self.settings.mask_rate * token_head_weights(self.arch)
+
+    @nn.nowrap
+    def packed(
+        self, tokenizer: Tokenizer, draw: Draw, layout: Layout, count: int, batch_size: int, *, train: bool
+    ) -> PackedStream:
+        """`count` examples from one source, of which a row has room for twice the usual. They gain what masks need."""
+
+        def with_words(example: Example) -> Example:
+            def read() -> Fields:
+                fields = example.read()
+                return fields | {"word_starts": word_starts([tokenizer.surfaces[i] for i in fields["ids"].tolist()])}
+
+            return dataclasses.replace(example, read=read)
+
+        words = {"word_starts": np.True_} if self.settings_for(train=train).whole_word else {}
+        tokens, facts = {**layout.token_fields, **words}, {**layout.fact_fields, "seeds": np.uint32}
+        return PackedStream(
+            batch_size=batch_size,
+            mix=Mix([count], [1], count),
+            usual_per_row=max(1, layout.per_row // 2),
+            draw=(lambda picks: list(map(with_words, draw(picks)))) if words else draw,
+            layout=dataclasses.replace(layout, token_fields=tokens, fact_fields=facts),
+        )
 
     def mask(self, fields: Mapping[str, Array], examples: Examples, *, train: bool) -> Masked:
         settings = self.settings_for(train=train)

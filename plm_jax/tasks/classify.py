@@ -55,6 +55,7 @@ class ClassifySettings(TaskSettings):
 class Classify(Task):
     Settings: ClassVar[type[Settings]] = ClassifySettings
     exported_as: ClassVar[str] = "ForSequenceClassification"
+    reads_speakers: ClassVar[bool] = True
 
     @classmethod
     def needs(cls, settings: Any) -> Needs:

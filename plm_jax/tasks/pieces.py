@@ -2,14 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from plm_jax.data.batches import Fields, Mix, Picks
+from plm_jax.data.conversations import laid_out
 from plm_jax.data.packing import Example, Layout, PackedStream, pack
-from plm_jax.data.tokenizer import Tokens, Vocabulary
+from plm_jax.data.records import Record
+from plm_jax.data.tokenizer import Tokenizer, Tokens, Vocabulary
+from plm_jax.data.turns import Turn, role_numbers
 from plm_jax.errors import UserError
 from plm_jax.hashing import fold, root
 
@@ -57,6 +60,24 @@ def fitted(vocabulary: Vocabulary, seq_len: int, first: Tokens, second: Tokens |
     shorter = min(len(first), len(second), free // 2)
     keep = free - shorter if len(first) > len(second) else shorter
     return framed(vocabulary, first[:keep], second[: free - min(keep, len(first))]), len(first) + len(second) > free
+
+
+def texts(records: Sequence[Record], tokenizer: Tokenizer, seq_len: int) -> Iterator[tuple[Fields, bool]]:
+    firsts = tokenizer.encode_texts([record.text for record in records])
+    seconds = iter(tokenizer.encode_texts([each.text_pair for each in records if each.text_pair is not None]))
+    for record, first in zip(records, firsts, strict=True):
+        yield fitted(tokenizer.vocabulary, seq_len, first, None if record.text_pair is None else next(seconds))
+
+
+def conversations(records: Sequence[Record], tokenizer: Tokenizer, seq_len: int) -> Iterator[tuple[Fields, bool]]:
+    """A plain text is a user's one turn. Like a text, a long conversation loses its end."""
+    turns = [record.turns or (Turn("user", record.text),) for record in records]
+    encoded = iter(tokenizer.encode_texts([turn.content for own in turns for turn in own]))
+    for own in turns:
+        whole = laid_out(tokenizer.vocabulary, [next(encoded) for _ in own], role_numbers(own))
+        fields = {name: array[:seq_len] for name, array in whole.items()}
+        fields["ids"][-1] = tokenizer.vocabulary.sep
+        yield fields, len(whole["ids"]) > seq_len
 
 
 def side_by_side(inputs: Sequence[tuple[Fields, bool]], columns: int, facts: dict[str, Any]) -> Piece:

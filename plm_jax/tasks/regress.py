@@ -33,6 +33,7 @@ class RegressSettings(TaskSettings):
 class Regress(Task):
     Settings: ClassVar[type[Settings]] = RegressSettings
     exported_as: ClassVar[str] = "ForSequenceClassification"
+    reads_speakers: ClassVar[bool] = True
 
     @classmethod
     def needs(cls, settings: Any) -> Needs:

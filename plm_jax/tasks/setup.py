@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from plm_jax.data.columns import Needs
-from plm_jax.data.dataset import Dataset, Read, check_training_files, hold_out
+from plm_jax.data.dataset import Dataset, Read, check_training_names, hold_out
 from plm_jax.data.records import Record, open_tables
 from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.errors import UserError
@@ -30,12 +30,13 @@ def records_of(files: Sequence[Read]) -> list[Record]:
 def read_files(kind: type[Task], settings: Any, config: Config) -> tuple[list[Read], list[Read]]:
     """For training and for evaluation. The first file's columns are looked for in the others."""
     data, needs = config.data, kind.needs(settings)
-    if data.general or config.phases or any(source.weight for source in data.train):
-        raise UserError("A task takes no data.general, no phases and no weights on its files. Leave them out.")
+    Dataset.check_keys(data)
+    if config.phases or any(source.weight for source in data.train):
+        raise UserError("A task takes no phases and no weights on its files. Leave them out.")
     train = []
     for source in data.sources("train"):
         train += (files := read_labelled(kind, source, needs))
-        check_training_files(files, source.path)
+        check_training_names([read.table.name for read in files], source.path)
     pair = records_of(train)[0].text_pair is not None
     needs = dataclasses.replace(needs, pair=pair, remembered=train[0].table.columns)
     return train, [read for source in data.sources("eval") for read in read_labelled(kind, source, needs)]
@@ -48,8 +49,16 @@ def open_dataset(kind: type[Task], settings: Any, config: Config, tokenizer: Tok
     return Dataset(tokenizer, *hold_out(records_of(train), config.data, kind.stratum, kind.group), train)
 
 
-def fitted_settings(kind: type[Task], settings: Any, dataset: Dataset, config: Config, earlier: Section) -> Any:
+def fitted_settings(
+    kind: type[Task], settings: Any, dataset: Dataset, config: Config, arch: Architecture, earlier: Section
+) -> Any:
     records = dataset.train if config.data.eval else dataset.train + dataset.held_out
+    # Tasks that lay out their own inputs read a conversation as plain text.
+    can_speak = kind.reads_speakers and arch.network == "an encoder" and records[0].text_pair is None
+    if settings.speakers and not can_speak:
+        raise UserError("objective.speakers is for classify and regress, on an encoder and without pairs.")
+    if settings.speakers is None and can_speak and any(record.turns for record in records):
+        settings = settings.model_copy(update={"speakers": True})
     found = kind.fit(settings, records, earlier if earlier.get("name") == config.objective["name"] else {})
     return settings.model_copy(update={key: value for key, value in found.items() if getattr(settings, key) is None})
 

@@ -20,6 +20,7 @@ from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.data.word_tokenizer import WordTokenizer
 from plm_jax.hashing import fold, uniform
 from plm_jax.models.bilm import BiLm, Mix
+from plm_jax.models.dialogue import Speakers
 from plm_jax.models.heads import Transform, segment_means
 from plm_jax.models.layers import Dense, dropout, gelu
 from plm_jax.models.transformer import Encoder, Picked, Seeds, pick
@@ -28,7 +29,7 @@ from plm_jax.objectives.masking import Examples
 from plm_jax.settings import Rate, Settings
 from plm_jax.tasks.decoder import decoded
 from plm_jax.tasks.labels import Labels, are_same
-from plm_jax.tasks.pieces import Piece, fitted, training_stream
+from plm_jax.tasks.pieces import Piece, conversations, texts, training_stream
 from plm_jax.transfer import Weights, with_some_words
 
 Prediction = dict[str, Any]
@@ -41,6 +42,7 @@ _ACTIVATIONS: dict[str, Any] = {"tanh": jnp.tanh, "relu": jax.nn.relu, "gelu": g
 class TaskSettings(Settings):
     lm_weight: pydantic.NonNegativeFloat = 0.5  # of a decoder's language-model loss on the task's inputs
     token_dropout: Rate = 0  # the share of an encoder's tokens that training masks
+    speakers: bool | None = None  # whether an encoder reads conversations with their turns and roles
 
 
 class Task(Objective):
@@ -50,6 +52,7 @@ class Task(Objective):
 
     exported_as: ClassVar[str]  # how the name of transformers' class ends; empty for a task without a head
     per_token: ClassVar[bool] = False  # or an output for each piece
+    reads_speakers: ClassVar[bool] = False
     unusable: ClassVar[str] = "no window holds their answer"  # why some records are not trained on
 
     # Before there is a network.
@@ -88,12 +91,7 @@ class Task(Objective):
         return encoded
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer, seq_len: int) -> list[list[Piece]]:
-        firsts = tokenizer.encode_texts([record.text for record in records])
-        seconds = iter(tokenizer.encode_texts([each.text_pair for each in records if each.text_pair is not None]))
-        inputs = (
-            fitted(self.vocabulary, seq_len, first, None if record.text_pair is None else next(seconds))
-            for record, first in zip(records, firsts, strict=True)
-        )
+        inputs = (conversations if getattr(self.settings, "speakers", None) else texts)(records, tokenizer, seq_len)
         targets = self.targets(records) if records[0].label is not None else [None] * len(records)
         return [
             [Piece(fields, {} if target is None else {"targets": target}, truncated)]
@@ -174,7 +172,7 @@ class Task(Objective):
 
     def setup(self) -> None:
         self.backbone: Any = (BiLm if self.arch.bilm else Encoder)(self.arch, self.compute)
-        self.mix = Mix()
+        self.mix, self.speakers = Mix(), Speakers()
         self.transform = Transform(self.arch, self.compute)
         self.pooler = Dense(self.arch.width, bias=True)
         self.classifier = Dense(self.outputs, bias=True)
@@ -217,7 +215,10 @@ class Task(Objective):
             ids = jnp.where(is_lost, self.vocabulary.mask, ids)
         if self.word_ids:
             ids = jnp.searchsorted(np.frombuffer(self.word_ids, np.int32), ids)
-        return self.backbone(ids, fields["segments"], types=fields["types"], seeds=seeds, picked=picked)
+        words = self.speakers(self.backbone.embeddings.words(ids), fields) if "turns" in fields else None
+        return self.backbone(
+            ids, fields["segments"], types=fields.get("types"), seeds=seeds, picked=picked, words=words
+        )
 
     def _decoded(self, fields: DeviceFields, seeds: Seeds | None, aside: Terms | None) -> Array:
         own = self.settings.model_dump()
