@@ -20,7 +20,7 @@ VOCABULARY, LENGTH = 30_522, 128
 CASES = {"mini": {"layers": 4, "width": 256, "rows": 32}, "base": {"layers": 12, "width": 768, "rows": 8}}
 
 
-def tokens_per_second(step, rows, seconds=20):
+def tokens_per_second(step, tokens, seconds):
     """The median over at least five steps, after three that compile and warm up."""
     for _ in range(3):
         step()
@@ -29,7 +29,7 @@ def tokens_per_second(step, rows, seconds=20):
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
-    return rows * LENGTH / statistics.median(times)
+    return tokens / statistics.median(times)
 
 
 def spellings(count):
@@ -42,7 +42,7 @@ def spellings(count):
     return np.array([[258, *word, 259] + [260] * (48 - len(word)) for word in words], np.int16)
 
 
-def ours(method, layers, width, rows, precision):
+def ours(method, layers, width, rows, precision, length=LENGTH, vocabulary=VOCABULARY, seconds=20, settings=None):
     from plm_jax import heap
 
     heap.keep_freed_memory()
@@ -63,19 +63,21 @@ def ours(method, layers, width, rows, precision):
 
     overrides = {"model.layers": layers, "model.width": width, "hardware.precision": precision}
     overrides |= {"objective.generator_share": 0.25} if method == "electra" else {}
-    config = load_config(method, overrides | {"seq_len": LENGTH, "batch_size": rows, "optimizer.name": "adamw"}).config
-    arch = Architecture.of(config.model, VOCABULARY + 256 * (method == "elmo"), LENGTH)
+    overrides |= {"seq_len": length, "batch_size": rows, "optimizer.name": "adamw"} | (settings or {})
+    config = load_config(method, overrides).config
+    arch = Architecture.of(config.model, vocabulary + 256 * (method == "elmo"), length)
     compute = choose_compute(config, arch, this_machine(), train=True)
     kind, settings = resolve(config.objective)
-    objective = kind(settings, arch, Vocabulary(VOCABULARY, 0, 2, 3, 4, 1, special=(0, 1, 2, 3, 4)), compute)
+    objective = kind(settings, arch, Vocabulary(vocabulary, 0, 2, 3, 4, 1, special=(0, 1, 2, 3, 4)), compute)
 
-    each = Footprint(arch, compute, this_machine(), config.hardware).micro_batch(LENGTH, rows)
+    each = Footprint(arch, compute, this_machine(), config.hardware).micro_batch(length, rows)
     shape = hardware.split(each, rows).rows(rows).shape
     rng, mesh = np.random.default_rng(0), make_mesh()
-    ids, seeds = rng.integers(5, VOCABULARY, (*shape, LENGTH), np.int32), rng.integers(0, 2**32, shape, np.uint32)
+    ids, seeds = rng.integers(5, vocabulary, (*shape, length), np.int32), rng.integers(0, 2**32, shape, np.uint32)
     ids[..., 0], ids[..., -1] = 2, 3
     fields = {"ids": ids, "segments": np.ones_like(ids), "seeds": seeds, "mask_seeds": seeds}
-    batch = put_batch({"text": fields | {"spellings": spellings(ids.size).reshape(*ids.shape, -1)}}, mesh)
+    fields |= {"spellings": spellings(ids.size).reshape(*ids.shape, -1)} if method == "elmo" else {}
+    batch = put_batch({"text": fields}, mesh)
     trainer = Trainer(objective, optimizer(config.optimizer, compute.dtype, layers), mesh, batch)
     state = trainer.initial_state(0)
 
@@ -86,12 +88,24 @@ def ours(method, layers, width, rows, precision):
         jax.block_until_ready((state, outcome))
 
     peak = this_machine().peak_flops(compute.dtype)
-    rate = tokens_per_second(step, rows)
-    print(f"{rate * objective.flops(LENGTH) / peak:.0%} of the peak of {peak / 1e9:,.0f} GFLOP/s", file=sys.stderr)
+    rate = tokens_per_second(step, rows * length, seconds)
+    print(f"{rate * objective.flops(length) / peak:.0%} of the peak of {peak / 1e9:,.0f} GFLOP/s", file=sys.stderr)
     return rate
 
 
-def peer(method, layers, width, rows, precision, compiled, allocator):
+def peer(
+    method,
+    layers,
+    width,
+    rows,
+    precision,
+    compiled,
+    allocator,
+    length=LENGTH,
+    vocabulary=VOCABULARY,
+    seconds=20,
+    settings=None,
+):
     if allocator:  # the setting that we use helps PyTorch too
         import runpy
 
@@ -100,8 +114,8 @@ def peer(method, layers, width, rows, precision, compiled, allocator):
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    ids = torch.randint(5, VOCABULARY, (rows, LENGTH), device=device)
-    model = getattr(step_peer, method)(layers, width, ids).to(device).train()
+    ids = torch.randint(5, vocabulary, (rows, length), device=device)
+    model = getattr(step_peer, method)(layers, width, ids, vocabulary, **settings or {}).to(device).train()
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     forward = torch.compile(model) if compiled else model
 
@@ -113,7 +127,7 @@ def peer(method, layers, width, rows, precision, compiled, allocator):
         adamw.zero_grad()
         loss.item()
 
-    return tokens_per_second(step, rows)
+    return tokens_per_second(step, rows * length, seconds)
 
 
 def measure(python, side, **settings):

@@ -161,3 +161,77 @@ def make_paraphrases(count, seed=0):
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records), "utf-8")
     return path
+
+
+def write_graph(folder):
+    """Each animal in each place is an entity. It lives in that place, and sounds like its kind elsewhere."""
+    entities = {place: f"The {place}" for place in PLACES}
+    entities |= {f"{a}-{place}": f"The {a} {SOUNDS[a]} in the {place}" for a in SOUNDS for place in PLACES}
+    triples = [(f"{animal}-{place}", "lives_in", place) for animal in SOUNDS for place in PLACES]
+    triples += [(f"{a}-{one}", "sounds_like", f"{a}-{other}") for a in SOUNDS for one in PLACES for other in PLACES[:3]]
+    for name, rows in ("entities", entities.items()), ("triples", triples):
+        (folder / f"{name}.tsv").write_text("".join("\t".join(row) + "\n" for row in rows), "utf-8")
+    return {"data.train": folder / "triples.tsv", "data.entities": folder / "entities.tsv"}
+
+
+def make_conversations(count, seed=0):
+    """Each is about one animal."""
+    rng = random.Random(seed)
+
+    def messages(animal):
+        texts = (
+            f"The {animal} {SOUNDS[animal]}" + f" in the {rng.choice(PLACES)}" * rng.randint(0, 1) for _ in range(9)
+        )
+        return [{"role": ("user", "assistant")[turn % 2], "content": next(texts)} for turn in range(rng.randint(2, 5))]
+
+    return [{"messages": messages(animal), "label": animal} for animal in rng.choices(list(SOUNDS), k=count)]
+
+
+def write_scenes(folder, count=120):
+    """A region is an animal. Its features and its distribution say which, and the caption lists them."""
+    rng, animals, captions = np.random.default_rng(0), list(SOUNDS), []
+    (folder / "images").mkdir()
+    for number in range(count):
+        kinds = np.full(rng.integers(3, 9), rng.integers(6))
+        corners = rng.uniform(0, 50, (len(kinds), 2))
+        np.savez(
+            folder / f"images/{number}.npz",
+            features=np.eye(6)[kinds] + rng.normal(0, 0.05, (len(kinds), 6)),
+            boxes=np.hstack([corners, corners + 20]),
+            soft_labels=0.93 * np.eye(7)[kinds + 1] + 0.01,
+            image_w=100,
+            image_h=80,
+        )
+        captions.append(f"{number}.jpg\tThe {animals[kinds[0]]} {SOUNDS[animals[kinds[0]]]}\n")
+    (folder / "captions.tsv").write_text("".join(captions), "utf-8")
+    return {"data.train": folder / "images", "data.captions": folder / "captions.tsv"}
+
+
+def started(setup, scale=5):
+    """The objective with random parameters, large enough that every input matters, and its first batch's fields."""
+    import jax
+
+    from plm_jax.step import initial_params, micro_batch
+
+    batch = batch_at(setup, 1)
+    params = jax.jit(initial_params, static_argnums=0)(setup.objective, 0, batch)
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(
+        lambda array: np.asarray(array) + np.float32(0.02 * scale) * rng.standard_normal(array.shape, "f4"), params
+    )
+    return params, micro_batch(batch)
+
+
+def terms_of(objective, params, batch, train=True):
+    import jax
+
+    from plm_jax.objective import summarize
+
+    return summarize(jax.jit(lambda p: objective.apply({"params": p}, batch, train=train, progress=0.0))(params))
+
+
+def on_module(objective, params, function, *inputs):
+    """`function(module, *inputs)`, compiled."""
+    import jax
+
+    return jax.device_get(jax.jit(lambda p, *x: objective.apply({"params": p}, *x, method=function))(params, *inputs))

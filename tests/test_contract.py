@@ -14,7 +14,17 @@ from plm_jax.experiment import lay_out
 from plm_jax.objective import objectives, summarize
 from plm_jax.step import gradient, micro_batch
 
-from support import assert_identical, batch_at, experiment, interrupt_at, logged
+from support import (
+    assert_identical,
+    batch_at,
+    experiment,
+    interrupt_at,
+    logged,
+    make_conversations,
+    write_graph,
+    write_jsonl,
+    write_scenes,
+)
 
 # Tasks share the heads in which the two encoders differ, and a method's own tests train its other network.
 COVERED = {("regress", "classic"), ("tag", "classic"), ("span", "modern"), ("choice", "modern")}
@@ -25,18 +35,26 @@ COVERED |= {
     ("electra", "classic"),
     ("gpt", "modern"),
     ("sase", "classic"),
+    ("kepler", "classic"),
+    ("dialogue", "modern"),
+    ("uniter", "classic"),
+    ("km-bart", "classic"),
 }
 CASES = [(name, style) for name in objectives() for style in ("classic", "modern") if (name, style) not in COVERED]
 CASES += [("elmo", "elmo"), ("choice", "gpt2")]
+OWN_FILES = {"kepler": write_graph, "uniter": write_scenes, "km-bart": write_scenes}
+OWN_FILES["dialogue"] = lambda folder: {"data.train": write_jsonl(folder / "chats.jsonl", make_conversations(600))}
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
-def overrides(request, small, labelled):
+def overrides(request, small, labelled, tmp_path_factory):
     name, style = request.param
     own = {"objective.name": name, "model.style": style} | ({"objective.samples": 16} if name == "elmo" else {})
     if name in labelled:
         (store,) = plm_jax.prepare("elmo" if style == "elmo" else "roberta", **small)
         own |= {"data.train": labelled[name], "tokenizer.path": store}
+    if name in OWN_FILES:
+        own |= OWN_FILES[name](tmp_path_factory.mktemp(name))
     return small | own
 
 
@@ -87,6 +105,8 @@ def test_a_packed_document_equals_itself_alone(case):
     params = jax.tree.map(lambda array: array * 5 if array.ndim == 2 else array, params)  # so that attention matters
     fields = next(iter(micro_batch(batch_at(setup, 1)).values()))
     segments = fields["segments"]
+    if "parts" in fields:  # each text of an example is a document
+        segments = np.cumsum(fields["ids"] == setup.objective.vocabulary.cls, axis=1) * (segments > 0)
     inputs = fields.get("spellings", fields["ids"])
     inputs = inputs[:, :, 0] if "used" in fields else inputs  # the first of the choices
     assert (segments == 2).any()
