@@ -45,7 +45,7 @@ parity: .venv-peer/installed
 	$(PEER)/pytest --quiet --numprocesses 2 --dist loadfile parity
 
 parity-full: .venv-peer/installed
-	$(PEER)/pytest --quiet --capture no --full parity/test_published.py parity/test_training.py parity/test_methods.py
+	$(PEER)/pytest --quiet --capture no --full parity/test_published.py parity/test_training.py parity/test_methods.py parity/test_bart.py
 	$(PEER)/pytest --quiet --full parity/test_fine_tuned.py -k published
 
 bench: install .venv-peer/installed

@@ -125,11 +125,17 @@ def test_general_text_is_what_is_masked(graph, text):
     assert fields["word_starts"].shape == fields["ids"].shape
 
 
-def brute_force(model, described, asked, known, candidates):
-    settings, tokenizer = model.objective().settings, model.tokenizer
-    texts = [[2, *ids[:14].tolist(), 3] for ids in tokenizer.encode_texts([described[name] for name in candidates])]
-    x = dict(zip(candidates, alone(model.objective(), model.params, texts), strict=True))
-    table = dict(zip(settings.relations, np.asarray(model.params["relation_table"]["embedding"]), strict=True))
+def vectors_of(model, described):
+    """Of the entities and of the relations, by name."""
+    texts = [[2, *ids[:14].tolist(), 3] for ids in model.tokenizer.encode_texts(list(described.values()))]
+    relations = model.objective().settings.relations, np.asarray(model.params["relation_table"]["embedding"])
+    return dict(zip(described, alone(model.objective(), model.params, texts), strict=True)), dict(
+        zip(*relations, strict=True)
+    )
+
+
+def brute_force(model, candidates, asked, known):
+    x, table = vectors_of(model, candidates)
 
     def distance(head, relation, tail):
         return np.linalg.norm(x[head] + table[relation] - x[tail])
@@ -154,7 +160,7 @@ def test_ranks_completions_and_the_export_of_a_moved_run(graph, tmp_path, monkey
     run = (tmp_path / "run").rename(tmp_path / "moved")
     graph["data.train"].unlink()
     monkeypatch.setattr("plm_jax.links._CHUNK", 32)
-    expected = brute_force(model := plm_jax.load(run), described, triples[::9], set(triples), list(described))
+    expected = brute_force(model := plm_jax.load(run), described, triples[::9], set(triples))
     found = model.evaluate()
     assert {name: found[name] for name in expected} == pytest.approx(expected)
     assert found["hits@10"] > 0.6 > found["hits@1"]
@@ -165,7 +171,7 @@ def test_ranks_completions_and_the_export_of_a_moved_run(graph, tmp_path, monkey
     for name, rows in ("new.tsv", new.items()), ("test.tsv", asked):
         (tmp_path / name).write_text("".join("\t".join(row) + "\n" for row in rows))
     found = plm_jax.load(run, data={"entities": tmp_path / "new.tsv"}).evaluate(tmp_path / "test.tsv")
-    assert found["mr"] == pytest.approx(brute_force(model, new, asked, set(asked), list(new))["mr"])
+    assert found["mr"] == pytest.approx(brute_force(model, new, asked, set(asked))["mr"])
     with pytest.raises(UserError, match=r"test.tsv, line 1: the entity 'a' has no description"):
         model.evaluate(tmp_path / "test.tsv")
 
@@ -175,9 +181,21 @@ def test_ranks_completions_and_the_export_of_a_moved_run(graph, tmp_path, monkey
     result = plm("predict", run, tmp_path / "queries.csv")
     assert result.returncode == 0, result.stderr
     first, second, third = map(json.loads, result.stdout.splitlines())
-    assert (first["tail"], first["candidates"][0]["known"], first["candidates"][1]["known"]) == ("forest", True, False)
-    assert described[second["head"]].endswith("market")
-    assert (third["head"], third["tail"]) == ("new", "forest")
+    x, table = vectors_of(model, described)
+    for found, given, side, sign in (first, "cat-forest", "tail", 1), (second, "market", "head", -1):
+        scores = {
+            name: 4 - np.linalg.norm(x[given] + sign * table["lives_in"] - x[name]) for name in x if name != given
+        }
+        assert [each["score"] for each in found["candidates"]] == pytest.approx(
+            sorted(scores.values())[:-11:-1], abs=2e-4
+        )
+        assert scores[found[side]] == pytest.approx(max(scores.values()), abs=1e-4)
+        for each in found["candidates"]:
+            assert each["known"] == ((given, "lives_in", each["entity"])[::sign] in triples)
+    assert third["head"] == "new"  # it has the first's description, and so may have that entity as an answer
+    assert [each["score"] for each in third["candidates"] if each["entity"] != "cat-forest"][:9] == pytest.approx(
+        [each["score"] for each in first["candidates"]][:9], abs=2e-4
+    )
     with pytest.raises(UserError, match="record 1: leave either the head or the tail open"):
         model.predict([("cat-forest", "lives_in", "forest")])
 

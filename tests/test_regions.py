@@ -49,7 +49,7 @@ def corrupted(objective, fields, words, regions):
 
 
 def test_uniters_terms_equal_a_hand_calculation(scenes):
-    setup = experiment(scenes | {"objective.mrc": 1, "batch_size": 24}, "uniter")
+    setup = experiment(scenes | {"objective.mrc": 1, "objective.mask_rate": 0.5, "batch_size": 24}, "uniter")
     params, batch = started(setup)
     fields, words, own = batch["examples"], params["backbone"]["embeddings"], params["region_embeddings"]
     segments, is_region = fields["segments"], fields["is_region"]
@@ -127,6 +127,7 @@ def test_km_barts_terms_equal_a_hand_calculation(scenes):
 def test_the_shares_are_the_papers(scenes):
     setup = experiment(scenes | {"objective.region_rate": 0.15, "batch_size": 4000}, "uniter")
     fields = {name: array[0] for name, array in batch_at(setup, 1)["examples"].items()}
+    assert len(setup.corpus.train["images"]) + len(setup.corpus.held_out["images"]) == 120
     purposes, regions = fields["purposes"][fields["present"]], fields["is_region"]
     assert np.bincount(purposes) / 4000 == pytest.approx([4 / 11, 4 / 11, 3 / 11], abs=0.025)
     assert fields["labels"][fields["present"]][purposes == 2].mean() == pytest.approx(0.5, abs=0.04)

@@ -47,7 +47,7 @@ def _split(path: Path, encoding: str, roles: Roles, least: int) -> Iterator[tupl
         if len(fields) < least:
             if not line.strip():
                 continue
-            if "\t" not in line and len(fields := line.split(maxsplit=count - 1)) < least:
+            if len(fields) > 1 or len(fields := line.split(maxsplit=count - 1)) < least:
                 raise _lacking(Place(path, "line", number), roles[len(fields)], roles)
         if '"' in line:
             fields = list(map(_unquoted, fields))

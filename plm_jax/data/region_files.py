@@ -26,7 +26,7 @@ _TSV_COLUMNS = {
     10: ("image_id", "image_h", "image_w", "objects_id", "-", "-", "-", "num_boxes", "boxes", "features"),  # LXMERT
 }
 _CAPTION = "image imageid imgid imagename filename file id 图片", "caption text sentence comment 描述"
-_IMAGE_NAME = re.compile(r"(?:.*/)?(?:coco_[a-z]+\d{4}_|flickr30k_)?0*(.+?)(?:\.(?:jpe?g|png|npz))*(?:#\d+)?", re.I)
+_IMAGE_NAME = re.compile(r"(?:.*/)?(?:coco_[a-z]+\d{4}_|flickr30k_)?0*([^.].*?)(?:\.(?:jpe?g|png|npz))*(?:#\d+)?", re.I)
 _CONFIDENT, _FEWEST = 0.2, 10  # UNITER's files hold more regions than it uses
 _MOST_CLASSES = 100_000
 _MOST_BYTES = 2**30  # in an npz file, unpacked
