@@ -78,7 +78,7 @@ def build_graph(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A new folder.")],
     overrides: Overrides = None,
     min_words: Annotated[int, typer.Option(help="An entity with a shorter description is dropped.")] = 5,
-    held_out: Annotated[int, typer.Option(help="Triples in each held-out file; at most 5% of all.")] = 5000,
+    held_out: Annotated[int, typer.Option(help="Triples in each held-out file, up to about 5% of all.")] = 5000,
     seed: Annotated[int, typer.Option(help="Decides the splits.")] = 0,
 ) -> None:
     """Make a data set for kepler: align triples and descriptions, and split them in two ways."""

@@ -99,7 +99,10 @@ def set_up(request: Request, folder: RunFolder | None = None, task: ArrayTask | 
     kind.reads.check_keys(config.data)
     corpus = kind.reads.open(config.data, tokenizer or config.tokenizer, task)
     say(corpus.describe())
-    settings = kind.fitted(settings, corpus)
+    asked, settings = settings, kind.fitted(settings, corpus)
+    for key, value in asked:
+        if f"objective.{key}" in request.typed and value not in (None, getattr(settings, key)):
+            raise UserError(f"objective.{key} follows from the data, which gives another value. Leave it out.")
     config = config.model_copy(update={"objective": config.objective | settings.model_dump(mode="json")})
     objective = kind(settings, architecture(corpus.tokenizer), corpus.tokenizer.vocabulary, Compute())
     streams = [objective.streams(corpus, own.seq_len, own.batch_size, train=True) for _, own in config.all_phases()]

@@ -85,44 +85,27 @@ class Links:
     def complete(self, rows: Iterable[tuple[Place, list[str]]]) -> Iterator[dict[str, Any]]:
         """A row is head, relation and tail, one of them open; and perhaps a description of the given entity."""
         rows, names, count = list(rows), self.graph.names(), self.graph.entities
-        numbers, relations = ({name: n for n, name in enumerate(own)} for own in (names, self.graph.relations))
-        texts: dict[int, str] = {}
-        asked, selves = [], []
-        for place, (head, relation, tail, text) in rows:
-            is_open = [name in ("", "?", "？") for name in (head, tail)]
-            if sum(is_open) != 1:
-                raise UserError(f"{place}: leave either the head or the tail open, with ? or an empty field.")
-            given = tail if is_open[0] else head
-            if relation not in relations or not (text or given in numbers):
-                raise unknown(
-                    place,
-                    *((given, True) if relation in relations else (relation, False)),
-                    "a fourth field, its description",
-                )
-            texts |= {count + len(texts): text} if text else {}
-            number = count + len(texts) - 1 if text else numbers[given]
-            asked.append((number, relations[relation], _HEAD if is_open[0] else _TAIL))
-            selves.append(numbers.get(given, -1))
         if not rows:
             return
+        numbers, relations = ({name: n for n, name in enumerate(own)} for own in (names, self.graph.relations))
+        queries = np.array([_query(*row, numbers, relations) for row in rows])
+        texts = {count + index: row[-1] for index, (_, row) in enumerate(rows) if row[-1]}
+        described = queries.copy()
+        described[[number - count for number in texts], 0] = list(texts)
         links = dataclasses.replace(self, graph=self.graph.describing(texts))
-        best, distances = links._nearest(np.array(asked), np.array(selves), count)
-        for (_, row), (start, link, side), own, far in zip(rows, asked, best, distances, strict=True):
-            own, triples = own[np.isfinite(far)], np.tile([start, link, start], (np.isfinite(far).sum(), 1))
+        best, distances = links._nearest(described, queries[:, 0], count)
+        for (_, row), (given, relation, side), own, far in zip(rows, queries, best, distances, strict=True):
+            triples = np.tile([given, relation, given], (len(own), 1))
             triples[:, side] = own
+            known = self.graph.is_known(triples, train=False).tolist()
+            scores = (self.settings.margin - far).round(4).tolist()
             shown = [
-                {
-                    "entity": names[entity],
-                    "description": self.graph.opening(entity),
-                    "score": round(self.settings.margin - float(each), 4),
-                    "known": bool(known),
-                }
-                for entity, each, known in zip(own, far, self.graph.is_known(triples, train=False), strict=False)
+                {"entity": names[entity], "description": self.graph.opening(entity), "score": score, "known": is_known}
+                for entity, score, is_known in zip(own, scores, known, strict=True)
+                if entity != given
             ]
-            yield dict(zip(("head", "relation", "tail"), row, strict=False)) | {
-                "head" if side == _HEAD else "tail": names[own[0]],
-                "candidates": shown,
-            }
+            row[side] = names[own[0]]
+            yield dict(zip(("head", "relation", "tail"), row, strict=False)) | {"candidates": shown}
 
     def _nearest(self, queries: Queries, given: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The `given` entity is no answer, though TransE puts it first for every symmetric relation."""
@@ -170,6 +153,19 @@ class Links:
     def _encoded(self, texts: Iterable[list[int]]) -> Vectors:
         pieces = [[Piece({"ids": np.array(ids, np.int32), "types": np.zeros(len(ids), np.int8)}, {})] for ids in texts]
         return np.array(self.inference.run(self.params, pieces, lambda _: None)[0])[:, 0]
+
+
+def _query(place: Place, row: list[str], entities: dict[str, int], relations: dict[str, int]) -> tuple[int, int, int]:
+    """An entity that the graph lacks gets the first number beyond it."""
+    head, relation, tail, text = row
+    is_open = [name in ("", "?", "？") for name in (head, tail)]
+    if sum(is_open) != 1:
+        raise UserError(f"{place}: leave either the head or the tail open, with ? or an empty field.")
+    given, side = (tail, _HEAD) if is_open[0] else (head, _TAIL)
+    if relation not in relations or not (text or given in entities):
+        is_entity = relation in relations
+        raise unknown(place, given if is_entity else relation, is_entity, "a fourth field, its description")
+    return entities.get(given, len(entities)), relations[relation], side
 
 
 def _both_ways(triples: Triples) -> tuple[Queries, np.ndarray]:

@@ -74,7 +74,7 @@ class Model:
             own["objective"] = _changed(self._saved.config.objective, use.objective, self._saved.name)
         self.config = self._saved.config.model_copy(update=own)
         self._saved.arch.check_length(self.config.seq_len)
-        resolve(self.config.objective)[0].reads.check_keys(self.config.data)
+        resolve(self.config.objective)[0].reads.check_keys(self.config.data, ("entities", "captions"))
         self._machine = this_machine()
         fsdp = Footprint(self._saved.arch, Compute(), self._machine, self.config.hardware).fsdp
         self._mesh, self._chose_length = make_mesh(fsdp), "seq_len" in given
@@ -218,6 +218,7 @@ class Model:
     def _held_out(self, objective: Objective, file: Input | None) -> Material:
         saved, is_file = self._saved, isinstance(file, str | os.PathLike)
         data = parse(Data, self.config.data.model_dump() | {"eval": os.fspath(file) if is_file else None}, "data.")  # type: ignore[arg-type]
+        objective.reads.check_keys(data)
         found = None
         if is_file or file is None:
             found = objective.reads.to_evaluate(self._folder, data, self.tokenizer)

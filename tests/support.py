@@ -192,7 +192,7 @@ def write_scenes(folder, count=120):
     rng, animals, captions = np.random.default_rng(0), list(SOUNDS), []
     (folder / "images").mkdir()
     for number in range(count):
-        kinds = np.full(rng.integers(3, 9), rng.integers(6))
+        kinds = np.full(rng.choice([2, 3, 4, 20]), rng.integers(6))
         corners = rng.uniform(0, 50, (len(kinds), 2))
         np.savez(
             folder / f"images/{number}.npz",
@@ -204,7 +204,7 @@ def write_scenes(folder, count=120):
         )
         captions.append(f"{number}.jpg\tThe {animals[kinds[0]]} {SOUNDS[animals[kinds[0]]]}\n")
     (folder / "captions.tsv").write_text("".join(captions), "utf-8")
-    return {"data.train": folder / "images", "data.captions": folder / "captions.tsv"}
+    return {"data.train": folder / "images", "data.captions": folder / "captions.tsv", "objective.mask_rate": 0.5}
 
 
 def started(setup, scale=5):

@@ -165,6 +165,10 @@ def test_ranks_completions_and_the_export_of_a_moved_run(graph, tmp_path, monkey
     assert {name: found[name] for name in expected} == pytest.approx(expected)
     assert found["hits@10"] > 0.6 > found["hits@1"]
 
+    (tmp_path / "seen.tsv").write_text("\t".join(triples[1]))
+    with pytest.raises(UserError, match="was trained on every triple"):
+        model.evaluate(tmp_path / "seen.tsv")
+
     # New entities alone are the candidates, and their own triples the filter.
     new = {"a": "The cat in the forest", "b": "The forest.", "c": "The owl in the market", "d": "The market."}
     asked = [("a", "lives_in", "b"), ("c", "lives_in", "d"), ("c", "lives_in", "b")]
@@ -237,6 +241,8 @@ def test_files_as_people_save_them_give_the_same_graph(tmp_path):
     [
         ("data.train", "garden\tmarket\tnear", "line 193: the entity 'near' has no description"),
         ("data.train", "garden\tnear", "line 193: this has no tail"),
+        ("data.train", "garden\tnear\tmarket\t0.5", "line 193: this has more fields than head"),
+        ("data.entities", "second line of a quoted text", "line 57: this has no description"),
         ("data.entities", "garden\tAgain", "line 57: 'garden' is described twice"),
         ("data.entities", "lone", "line 57: this has no description"),
     ],
@@ -246,6 +252,12 @@ def test_a_bad_row_is_named(tmp_path, key, line, message):
     files[key].write_text(files[key].read_text() + line + "\n")
     with pytest.raises(UserError, match=message):
         opened(files)
+
+
+def test_a_comma_in_a_description_is_not_lost(tmp_path):
+    (tmp_path / "entities.csv").write_text("a,a cat, small\nb,a dog, large\n")
+    with pytest.raises(UserError, match="line 1: this has more fields than id, description"):
+        opened(write_graph(tmp_path) | {"data.entities": tmp_path / "entities.csv"})
 
 
 def test_other_objectives_refuse_a_graphs_keys(graph):

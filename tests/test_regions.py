@@ -49,7 +49,7 @@ def corrupted(objective, fields, words, regions):
 
 
 def test_uniters_terms_equal_a_hand_calculation(scenes):
-    setup = experiment(scenes | {"objective.mrc": 1, "objective.mask_rate": 0.5, "batch_size": 24}, "uniter")
+    setup = experiment(scenes | {"objective.mrc": 1, "batch_size": 24}, "uniter")
     params, batch = started(setup)
     fields, words, own = batch["examples"], params["backbone"]["embeddings"], params["region_embeddings"]
     segments, is_region = fields["segments"], fields["is_region"]
@@ -194,6 +194,24 @@ def test_every_format_gives_the_same_regions(tmp_path):
         assert len(part["examples"]) == 1 <= len(part.tokens(0))
 
 
+def test_captions_never_go_to_the_wrong_image(tmp_path):
+    for folder, name, shift in ("a", 0, 0), ("a", 1, 1), ("b", 1, 2):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        np.savez(tmp_path / folder / f"{name}.npz", features=FEATURES + shift, boxes=BOXES, image_w=1, image_h=1)
+    images = [{"id": 1, "file_name": "0.jpg"}, {"id": 0, "file_name": "1.jpg"}]
+    annotations = [{"image_id": 1, "caption": "x"}, {"image_id": 0, "caption": "x y z"}]
+    (coco := tmp_path / "coco.json").write_text(json.dumps({"images": images, "annotations": annotations}))
+    part = opened(train=tmp_path / "a", captions=coco)
+    assert len(part.tokens(0)) < len(part.tokens(1))
+    with pytest.raises(UserError, match="an earlier image has this name"):
+        opened(train=tmp_path / "?/*.npz", captions=coco)
+    images = [
+        {"filename": f"{n}.jpg", "split": s, "sentences": [{"raw": "x"}]} for n, s in enumerate(("test", "train"))
+    ]
+    (karpathy := tmp_path / "karpathy.json").write_text(json.dumps({"images": images}))
+    np.testing.assert_array_equal(opened(train=tmp_path / "a", captions=karpathy)["features"], FEATURES + 1)
+
+
 def test_bad_files_are_named_and_run_no_code(tmp_path):
     np.savez(tmp_path / "pickled.npz", features=np.array([{}], object))
     (tmp_path / "cut.tsv").write_text(f"\n1\t100\t40\t2\t{encoded(BOXES)}\t{encoded(FEATURES)[:-5]}\n")
@@ -209,7 +227,7 @@ def test_bad_files_are_named_and_run_no_code(tmp_path):
     }.items():
         with pytest.raises(UserError, match=message):
             opened(train=tmp_path / name)
-    with pytest.raises(UserError, match=r"names such as '1', and data.captions such as 'a'"):
+    with pytest.raises(UserError, match=r"names such as '1.npz', and data.captions such as 'a'"):
         opened(train=tmp_path / "1.npz", captions=tmp_path / "captions.tsv")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ import xxhash
 
 from plm_jax.bucket import locate
 from plm_jax.console import say
+from plm_jax.data.dataset import check_training_names
 from plm_jax.data.material import KEPT, Material
 from plm_jax.data.paged import damaged
 from plm_jax.data.prepare import ArrayTask, cache_of, fingerprint
@@ -139,8 +141,13 @@ def prepared(
     if any(source.weight for _, source in sources):
         raise UserError("Only running text takes weights on its files. Leave them out.")
     facts = [FORMAT, kind, data.held_out, data.held_out_mb, getattr(tokenizer, "digest", tokenizer)]
-    key = combined_digest([*facts, *((key, fingerprint(source, list_files(source))) for key, source in sources)])
-    home = (locate(data.store).absolute() if data.store else cache_of("text")) / key
+    for key, source in sources:
+        facts += [key, fingerprint(source, files := list_files(source))]
+        if key == "train":  # with their folders, since those often name the splits
+            paths = [str(file.path) for file in files]
+            shared = os.path.commonprefix(paths).rfind("/") + 1
+            check_training_names([path[shared:].replace("/", " ") for path in paths], source.path)
+    home = (locate(data.store).absolute() if data.store else cache_of("text")) / combined_digest(facts)
     with locked(home, lambda: say("Waiting for another job that prepares the same files.")):
         if not all((home / kind / part / RECORD).exists() for part in _PARTS):
             write_record(home / "stores.json", {"sources": [source.path for _, source in sources]})
@@ -191,8 +198,6 @@ class Prepared(Material):
 
     @classmethod
     def open(cls, data: Data, tokenizer: Tokenizer | TokenizerSettings, task: ArrayTask | None = None) -> Self:
-        if data.text or data.text_pair or data.label or data.choices:
-            raise UserError(f"The columns of {cls.unit} are found by their names. Leave out data.text and data.label.")
         tokenizer, *parts = prepared(cls.__name__.lower(), data, tokenizer, task, cls.write)
         train, held_out = (part if "examples" in part else None for part in parts)
         if data.train and not train:

@@ -16,7 +16,6 @@ TEXTS = (
     "sentence texta content body review comment tweet message utterance document article paragraph reviewtext "
     "commenttext tweettext phrase 文本 内容 评论 句子",
     "question query title headline description abstract input 标题",
-    CONVERSATIONS,
 )
 PAIRS = (
     "text textpair",

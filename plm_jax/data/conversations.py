@@ -49,13 +49,14 @@ class Conversations(Prepared):
     """Each text is an utterance, with its number in `roles`. An example is its first utterance and its end."""
 
     unit: ClassVar[str] = "conversations"
+    keys: ClassVar[tuple[str, ...]] = ("text",)
 
     @staticmethod
     def write(data: Data, train: Writer, held_out: Writer) -> None:
         chooser = HeldOut(data)
         for key in "eval", "train":
             for table in (table for source in data.sources(key) for table in open_tables(source, NEEDS)):
-                for record in map(checked, table.records):
+                for record in (checked(record) for record in table.records if record.text):
                     content = record.text.encode()
                     if (side := chooser.side(content, len(content), is_given=key == "eval")) is not None:
                         own = (train, held_out)[side]

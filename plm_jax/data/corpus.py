@@ -10,7 +10,7 @@ import numpy as np
 from plm_jax import hosts
 from plm_jax.bucket import locate
 from plm_jax.data.batches import Mix, Picks
-from plm_jax.data.material import KEPT, Material
+from plm_jax.data.material import COLUMN_KEYS, KEPT, Material
 from plm_jax.data.planning import Wanted
 from plm_jax.data.prepare import ArrayTask, prepare_stores
 from plm_jax.data.store import MANIFEST, Shard, Store, combined_digest, copy_shards, lacking, total
@@ -43,7 +43,7 @@ class Corpus(Material):
     replayed: Stores = dataclasses.field(default_factory=list)  # general text, which takes `replay` of the examples
     replay: float = 0
 
-    keys: ClassVar[tuple[str, ...]] = "general", "replay"
+    keys: ClassVar[tuple[str, ...]] = *COLUMN_KEYS, "general", "replay"
 
     @classmethod
     def open(cls, data: Data, tokenizer: Tokenizer | TokenizerSettings, task: ArrayTask | None = None) -> "Corpus":

@@ -6,12 +6,12 @@ import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import xxhash
 
 from plm_jax.data.columns import Columns
-from plm_jax.data.material import Material
+from plm_jax.data.material import COLUMN_KEYS, Material
 from plm_jax.data.records import Record, Table
 from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.errors import UserError
@@ -36,6 +36,8 @@ class Dataset(Material):
     train: list[Record]
     held_out: list[Record]
     files: list[Read]  # for training, then for evaluation
+
+    keys: ClassVar[tuple[str, ...]] = COLUMN_KEYS
 
     @property
     def columns(self) -> Columns:

@@ -12,13 +12,12 @@ from typing import ClassVar, Self
 import numpy as np
 from jaxtyping import Bool, Int
 
+from plm_jax.console import say
 from plm_jax.data.arrays import RECORD, Arrays, Writer, prepared
 from plm_jax.data.corpus import Corpus, open_corpus
-from plm_jax.data.dataset import check_training_names
 from plm_jax.data.fields import read_fields
 from plm_jax.data.material import KEPT, Material
 from plm_jax.data.prepare import ArrayTask
-from plm_jax.data.readers import list_files
 from plm_jax.data.tables import Place
 from plm_jax.data.tokenizer import Tokenizer, Tokens
 from plm_jax.errors import UserError
@@ -27,11 +26,11 @@ from plm_jax.hashing import fold
 from plm_jax.settings import Data, Source, TokenizerSettings
 
 TRIPLE = (
-    "head headid subject source h 头实体",
+    "head headid subject source h entity1 头实体 实体1",
     "relation relationid predicate property rel r 关系",
-    "tail tailid object target t 尾实体",
+    "tail tailid object target t entity2 尾实体 实体2",
 )
-DESCRIBED = "id entity entityid relation relationid name 实体", "description text desc definition abstract 描述"
+DESCRIBED = "id qid pid entity entityid relation relationid name 实体", "description text desc definition abstract 描述"
 MOST_RELATIONS = 100_000
 _OPENING_TOKENS = 16
 _TRIPLE_BYTES = 200  # what one counts against `data.held_out_mb`
@@ -93,7 +92,7 @@ def read_triples(
     found = array.array("i")
     for source in sources:
         before = len(found)
-        for place, (head, relation, tail) in read_fields(source, TRIPLE):
+        for place, (head, relation, tail) in read_fields(source, TRIPLE, ends_in_text=False):
             if relation not in relations and learning:
                 add_relation(relation, relations, place)
             try:
@@ -177,8 +176,6 @@ class Graph(Material):
             raise UserError(
                 "Say where the entities' descriptions are: data.entities=FILE, with an id and a text a row."
             )
-        for source in data.sources("train"):
-            check_training_names([file.path for file in list_files(source)], source.path)
         general = None
         if data.general:
             general = open_corpus(data.model_copy(update={"train": data.general, "eval": (), "general": ()}), tokenizer)
@@ -245,6 +242,11 @@ class Graph(Material):
         self.coding.check(len(numbers))
         relations = {name: number for number, name in enumerate(self.relations)}
         asked = distinct(self.coding.keys(read_triples(data.sources("eval"), numbers, relations, learning=False)))
+        if (trained := among(asked, self.arrays["train"])).any():
+            if trained.all():
+                raise UserError(f"The model was trained on every triple of {data.eval[0].path}. Name held-out ones.")
+            say(f"Left out, as the model was trained on them: {trained.sum():,} of the {len(asked):,} triples.")
+            asked = asked[~trained]
         added = list(numbers)[self.entities :]
         return dataclasses.replace(self.describing(texts), added=added, asked=asked if data.eval else None)
 

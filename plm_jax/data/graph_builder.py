@@ -73,7 +73,7 @@ def _usable(data: Data, min_words: int, counts: collections.Counter[str]) -> Ite
 def _aligned(data: Data, entities: dict[str, int], relations: dict[str, int], counts: collections.Counter) -> Triples:
     found = array.array("i")
     for source in data.sources("train"):
-        for place, (head, relation, tail) in read_fields(source, TRIPLE):
+        for place, (head, relation, tail) in read_fields(source, TRIPLE, ends_in_text=False):
             if head not in entities or tail not in entities:
                 counts["triples without a description"] += 1
                 continue
@@ -107,7 +107,7 @@ def _transductive(triples: Triples, entities: int, size: int) -> Split:
 def _inductive(triples: Triples, entities: int, size: int) -> Split:
     """The three share no entity. Small neighbourhoods leave the graph, and the triples that tie them to it are lost."""
     heads, tails = triples[:, 0], triples[:, 2]
-    links = scipy.sparse.csr_array((np.ones(len(heads), bool), (heads, tails)), shape=(entities, entities))
+    links = scipy.sparse.csr_array((np.ones(len(heads), np.int16), (heads, tails)), shape=(entities, entities))
     links += links.T
     degrees = np.diff(links.indptr)
     free, parts = degrees <= np.percentile(degrees[degrees > 0], _HUBS), np.zeros(entities, np.int8)
@@ -118,11 +118,11 @@ def _inductive(triples: Triples, entities: int, size: int) -> Split:
             group, room = [start] * bool(free[start]), min(_NEIGHBOURHOOD, size + 1)
             for entity in group:
                 free[entity], parts[entity] = False, part
-                neighbours = links.indices[links.indptr[entity] : links.indptr[entity + 1]]
-                inside += int((parts[neighbours] == part).sum())
+                neighbours = links.indices[own := slice(*links.indptr[entity : entity + 2])]
+                inside += int(links.data[own][parts[neighbours] == part].sum())
                 group += [each for each in neighbours[free[neighbours]] if each not in group][: room - len(group)]
     train, *held = (triples[(parts[heads] == part) & (parts[tails] == part)] for part in range(3))
-    valid, test = (own[np.isin(own[:, 1], np.flatnonzero(np.bincount(train[:, 1])))] for own in held)
+    valid, test = (part[np.isin(part[:, 1], np.flatnonzero(np.bincount(train[:, 1])))] for part in held)
     return {"train": train, "valid": valid, "test": test}
 
 

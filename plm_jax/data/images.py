@@ -4,10 +4,12 @@ from collections.abc import Container
 from typing import ClassVar
 
 import numpy as np
+import xxhash
 
 from plm_jax.data.arrays import Arrays, HeldOut, Prepared, Writer
 from plm_jax.data.batches import Fields
-from plm_jax.data.region_files import Image, read_captions, read_images
+from plm_jax.data.captions import Captions, image_key
+from plm_jax.data.region_files import Image, read_images
 from plm_jax.data.store import OFFSET
 from plm_jax.errors import UserError
 from plm_jax.settings import Data
@@ -24,26 +26,35 @@ class Images(Prepared):
 
     @staticmethod
     def write(data: Data, train: Writer, held_out: Writer) -> None:
-        captions, chooser = read_captions(data.sources("captions")), HeldOut(data)
+        captions, chooser = Captions(data.sources("captions")), HeldOut(data)
         first = None
+        named: dict[str, bytes] = {}
         for key in "eval", "train":
             for source in data.sources(key):
                 matched = False
                 for image in read_images(source):
                     _check_alike(image, first := first or image)
-                    texts = captions.get(image.name, []) if data.captions else [""]
+                    texts = captions.of(image.name, train=key == "train") if data.captions else [""]
                     matched |= bool(texts)
-                    side = chooser.side(image.arrays["features"].tobytes(), _IMAGE_BYTES, is_given=key == "eval")
-                    if side is not None:
+                    content = xxhash.xxh3_64_digest(image.arrays["features"].tobytes())
+                    if data.captions and named.setdefault(image_key(image.name)[1], content) != content:
+                        raise UserError(
+                            f"{image.where}: an earlier image has this name, and so its captions. Rename one."
+                        )
+                    if (side := chooser.side(content, _IMAGE_BYTES, is_given=key == "eval")) is not None:
                         _add((train, held_out)[side], image, texts)
                 if not matched:
-                    raise _unmatched(source.path, first, next(iter(captions), None))
+                    raise _unmatched(source.path, first, next(iter(captions.by_key), None))
 
     def summary(self, part: Arrays) -> str:
         regions, width = part["features"].shape
         captions = f"{len(part['examples']):,} captions" if len(part["tokens"]) else "no captions"
         known = next((name for name in ("distributions", "classes") if name in part), "no classes")
-        left = f"; {count:,} images without a caption left out" if (count := part.facts.get("uncaptioned")) else ""
+        left = (
+            f"; {count:,} images left out, with no caption or reserved for tests"
+            if (count := part.facts.get("uncaptioned"))
+            else ""
+        )
         return f"{len(part['images']):,} images, {regions:,} regions of {width:,} features, {known}, {captions}{left}"
 
 

@@ -1,6 +1,7 @@
 """What the engine needs of a run's data, whatever its kind."""
 
 import abc
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -11,6 +12,8 @@ from plm_jax.errors import UserError
 from plm_jax.settings import Data, TokenizerSettings
 
 KEPT = "held_out"  # in a run folder
+COLUMN_KEYS = "text", "text_pair", "choices", "label"
+_FILE_KEYS = "general", "replay", "entities", "relations", "captions"
 
 
 class Material(abc.ABC):
@@ -19,8 +22,8 @@ class Material(abc.ABC):
     keys: ClassVar[tuple[str, ...]] = ()  # under `data`, those of the optional ones that it reads
 
     @classmethod
-    def check_keys(cls, data: Data) -> None:
-        for key in "general", "replay", "entities", "relations", "captions":
+    def check_keys(cls, data: Data, among: Sequence[str] = (*COLUMN_KEYS, *_FILE_KEYS)) -> None:
+        for key in among:
             if getattr(data, key) and key not in cls.keys:
                 raise UserError(f"This objective takes no data.{key}. Leave it out, or choose another preset.")
 

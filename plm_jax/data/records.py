@@ -8,7 +8,7 @@ from typing import Any
 
 from plm_jax.data import annotated, tables
 from plm_jax.data.cells import as_list, as_text
-from plm_jax.data.columns import Columns, Needs, find_columns, plain
+from plm_jax.data.columns import CONVERSATIONS, TEXTS, Columns, Needs, find_columns, plain
 from plm_jax.data.formats import format_of, read_rows
 from plm_jax.data.readers import File, list_files
 from plm_jax.data.tables import Place, Row
@@ -65,6 +65,7 @@ class Table:
 def open_tables(source: Source, needs: Needs) -> Iterator[Table]:
     """One for each of the source's files that holds any record."""
     files = list_files(source)
+    files = [file for file in files if file.path.name != "schema.json"] or files  # beside Schema-Guided Dialogue's
     found = False
     for file in files:
         if table := _open(dataclasses.replace(file, path=fetched(file.path)), source, needs):
@@ -91,7 +92,7 @@ def in_memory(records: Iterable[Any], reading: Reading, needs: Needs) -> Iterato
     columns: dict[tuple[str, ...], Columns] = {}
     for place, values in tables.numbered(map(row, records), "the input"):
         if (names := tuple(map(str, values))) not in columns:
-            columns[names] = find_columns(names, reading, needs, place)
+            columns[names] = find_columns(names, reading, _with_conversations(needs, (place, values)), place)
         yield _record(place, dict(zip(names, values.values(), strict=True)), columns[names], needs)
 
 
@@ -108,13 +109,21 @@ def _open(file: File, source: Source, needs: Needs) -> Table | None:
         needs = by_position(kind, top, names, source, needs)
     if kind in ("lines", "labelled-lines") and (needs.pair or needs.choices):
         raise UserError(f"{file.path} has one text to a line, and this task needs columns. Give a table or JSON Lines.")
-    columns = find_columns(names, source, needs, file.path)
+    columns = find_columns(names, source, _with_conversations(needs, top[0]), file.path)
     if needs.words and len(columns.get("label", ())) > 1:
         raise UserError("data.label names several columns, and a tagger learns one. Train a model for each.")
     rows = itertools.chain(top, rows)
     if needs.words and kind != "lines" and (annotated.SENTENCE in top[0][1] or _is_word_to_a_row(top, columns)):
         return Table(file.path, kind, columns, _sentences(rows, columns, _sentence_column(top, columns)))
     return Table(file.path, kind, columns, (_record(place, row, columns, needs) for place, row in rows))
+
+
+def _with_conversations(needs: Needs, first: Row) -> Needs:
+    """A column that has their name, and holds one, comes before a title or a description."""
+    place, row = first
+    cells = {plain(str(name)): cell for name, cell in row.items()} if needs.texts == TEXTS else {}
+    own = [name for name in CONVERSATIONS.split() if as_turns(cells.get(name), place)]
+    return dataclasses.replace(needs, texts=(*TEXTS[:-1], " ".join(own), TEXTS[-1])) if own else needs
 
 
 def _record(place: Place, row: dict[str, Any], columns: Columns, needs: Needs) -> Record:

@@ -1,12 +1,10 @@
-"""A detector's regions of each image, from TSV and npz files; and captions. docs/regions.md describes the files."""
+"""A detector's regions of each image, from TSV and npz files. docs/regions.md describes the files."""
 
 import base64
-import collections
 import dataclasses
-import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +12,8 @@ import numpy as np
 
 from plm_jax.data import tables
 from plm_jax.data.columns import plain
-from plm_jax.data.fields import by_name, read_fields
-from plm_jax.data.lines import head, read_lines
-from plm_jax.data.readers import is_json_lines, list_files, suffix_of
+from plm_jax.data.lines import read_lines
+from plm_jax.data.readers import list_files
 from plm_jax.errors import UserError
 from plm_jax.files import fetched
 from plm_jax.settings import Source
@@ -25,8 +22,6 @@ _TSV_COLUMNS = {
     6: ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features"),  # bottom-up attention
     10: ("image_id", "image_h", "image_w", "objects_id", "-", "-", "-", "num_boxes", "boxes", "features"),  # LXMERT
 }
-_CAPTION = "image imageid imgid imagename filename file id 图片", "caption text sentence comment 描述"
-_IMAGE_NAME = re.compile(r"(?:.*/)?(?:coco_[a-z]+\d{4}_|flickr30k_)?0*([^.].*?)(?:\.(?:jpe?g|png|npz))*(?:#\d+)?", re.I)
 _CONFIDENT, _FEWEST = 0.2, 10  # UNITER's files hold more regions than it uses
 _MOST_CLASSES = 100_000
 _MOST_BYTES = 2**30  # in an npz file, unpacked
@@ -37,11 +32,6 @@ class Image:
     where: object
     name: str
     arrays: dict[str, np.ndarray]  # by region: `features`, `boxes`, and perhaps `classes` and `distributions`
-
-
-def image_key(name: str) -> str:
-    """So that `COCO_val2014_000000000042.jpg` finds image 42."""
-    return match[1].casefold() if (match := _IMAGE_NAME.fullmatch(name)) else name
 
 
 def read_images(source: Source) -> Iterator[Image]:
@@ -114,34 +104,4 @@ def _image(where: object, name: str, found: Mapping[str, Any]) -> Image:
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise ValueError("a value is not finite, or a feature is beyond 65,504")
     count = max(_FEWEST, int((found["conf"] > _CONFIDENT).sum())) if "conf" in found else None
-    return Image(where, image_key(name), {name: array[:count] for name, array in arrays.items()})
-
-
-def read_captions(sources: Sequence[Source]) -> dict[str, list[str]]:
-    captions = collections.defaultdict(list)
-    for source in sources:
-        for file in list_files(source):
-            own = source.model_copy(update={"path": str(path := fetched(file.path))})
-            is_json = (suffix := suffix_of(path, {".xlsx"})) == ".json" and not is_json_lines(
-                head(path, own.encoding), suffix
-            )
-            rows = by_name(_json_rows(path, own.encoding), _CAPTION, 2) if is_json else read_fields(own, _CAPTION)
-            for _, (image, caption) in rows:
-                if caption:
-                    captions[image_key(image)].append(" ".join(caption.split()))
-    return captions
-
-
-def _json_rows(path: Path, encoding: str) -> Iterator[tables.Row]:
-    """COCO's annotations, Karpathy's splits, or an array of records."""
-    content = tables.read_json(path, encoding)
-    records = (
-        content["annotations"] if isinstance(content, dict) and "annotations" in content else tables.only_array(content)
-    )
-    for place, record in tables.numbered(records, path):
-        record = record if isinstance(record, dict) else {}
-        if isinstance(sentences := record.get("sentences"), list):
-            texts = (each.get("raw") if isinstance(each, dict) else each for each in sentences)
-            yield from ((place, {"image": record.get("filename"), "caption": text}) for text in texts)
-        else:
-            yield place, record
+    return Image(where, name, {name: array[:count] for name, array in arrays.items()})

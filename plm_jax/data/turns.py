@@ -1,6 +1,8 @@
 """A conversation's turns, as chat programs and Schema-Guided Dialogue write them."""
 
+import ast
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ _KNOWN = (
     "tool function",
 )
 _ROLE_KEYS, _TEXT_KEYS = ("role", "speaker", "from"), ("content", "utterance", "text", "value")
+_SPELLED = re.compile(r"""\s*\[\s*\{(?=\s*["']).*?["'](role|speaker|from)["']\s*:""", re.I | re.S)  # as JSON or Python
 
 
 class Turn(NamedTuple):
@@ -24,27 +27,27 @@ class Turn(NamedTuple):
 
 
 def as_turns(cell: Any, where: object) -> tuple[Turn, ...] | None:
-    """None unless it is a list of mappings, or spells one in JSON. Turns without text, such as tool calls, go."""
-    if isinstance(cell, str) and cell.startswith('[{"'):
+    """None unless it is a list of mappings, or spells one. Turns without text, such as tool calls, go."""
+    if isinstance(cell, str) and _SPELLED.match(cell):
         try:
-            cell = json.loads(cell)
-        except ValueError:
+            cell = (ast.literal_eval if cell.lstrip("[{ \n\t")[0] == "'" else json.loads)(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return None
-        if not any(plain(key) in _ROLE_KEYS for key in cell[0]):
-            return None
-    if not (isinstance(cell, list) and cell and all(isinstance(each, Mapping) for each in cell)):
+    if not (isinstance(cell, list) and all(isinstance(each, Mapping) for each in cell)):
         return None
-    turns = (_turn({plain(key): value for key, value in each.items()}, where) for each in cell)
+    turns = (_turn({plain(str(key)): value for key, value in each.items()}, where) for each in cell)
     return tuple(turn for turn in turns if turn.content)
 
 
 def _turn(fields: Mapping[str, Any], where: object) -> Turn:
     role_key, text_key = (next((key for key in keys if key in fields), None) for keys in (_ROLE_KEYS, _TEXT_KEYS))
-    if not role_key or not (text_key or "toolcalls" in fields):
+    if not role_key or not (text_key or {"toolcalls", "functioncall"} & fields.keys()):
         raise UserError(f"{where}: a turn has {', '.join(fields) or 'no fields'}. Give each a role and a content.")
     role, text = as_text(fields[role_key], where).strip().casefold(), fields.get(text_key or "")
     if isinstance(text, list):  # of parts, some of which are images or sound
         text = " ".join(as_text(part.get("text") if isinstance(part, Mapping) else part, where) for part in text)
+    elif isinstance(text, Mapping):  # a tool's result
+        text = json.dumps(text, ensure_ascii=False, default=str)
     # As a speaker, the system is the assistant. As a role, it gives instructions.
     return Turn(
         "assistant" if (role_key, role) == ("speaker", "system") else role, " ".join(as_text(text, where).split())

@@ -77,6 +77,7 @@ class WithRegions(MaskedTokens):
     def fitted(cls, settings: Any, corpus: Images) -> Any:
         part = corpus.part(train=True)
         classes = [_classes(own) for own in (part, corpus.held_out) if own]
+        classes += [settings.classes or 0] * ("distributions" not in part)  # a file need not show every class
         return settings.model_copy(update={"features": part["features"].shape[1], "classes": max(classes) or None})
 
     @nn.nowrap
@@ -91,9 +92,13 @@ class WithRegions(MaskedTokens):
             if not (len(part["tokens"]) if need == "captions" else need in part):
                 raise UserError(reason.format(f"needs {_LACKING[need]}, and these files have none"))
         own = self.settings
-        fits = _classes(part) == own.classes if "distributions" in needs else _classes(part) <= (own.classes or np.inf)
-        if part["features"].shape[1] != own.features or not fits:
-            raise UserError("These regions have other features or classes than the model. Use its detector's files.")
+        classes = _classes(part) if "classes" in needs else own.classes
+        is_unfit = classes != own.classes if "distributions" in needs else (classes or 0) > (own.classes or 0)
+        if part["features"].shape[1] != own.features or is_unfit:
+            raise UserError(
+                f"These regions have other features or classes than the model, which has {own.features} and "
+                f"{own.classes}. Use its detector's files, or train with a higher objective.classes."
+            )
         names = "features", "boxes", *(name for name in ("classes", "distributions") if name in needs)
         tokens |= {name: np.zeros(part[name].shape[1:], part[name].dtype) for name in names}
         regions = np.diff(part["images"]).clip(max=own.regions)
