@@ -1,5 +1,5 @@
-# Each target sets up what it needs. PYTHON chooses the interpreter (3.11 or newer).
-PYTHON ?= python3
+# Each target sets up what it needs. PYTHON chooses the interpreter (3.14).
+PYTHON ?= python3.14
 BIN := .venv/bin
 RUN := runs/demo
 
@@ -31,11 +31,10 @@ cluster: install
 
 # PyTorch and transformers live in an environment of their own. Where PyTorch's default build is for CUDA,
 # PIP_EXTRA_INDEX_URL can name the index of its CPU build.
-PEER_PYTHON ?= $(PYTHON)
 PEER := .venv-peer/bin
 
 .venv-peer/installed: pyproject.toml constraints.txt parity/requirements.txt
-	$(PEER_PYTHON) -m venv .venv-peer
+	$(PYTHON) -m venv .venv-peer
 	$(PEER)/python -m pip install --quiet --constraint constraints.txt --constraint parity/requirements.txt uv torch
 	$(PEER)/uv pip install --quiet --compile-bytecode --python $(PEER)/python --constraint constraints.txt \
 		--requirement parity/requirements.txt --editable '.[dev]'

@@ -1,6 +1,6 @@
 # From the top of the checkout:
 #   docker build --file launch/Dockerfile --build-arg ACCELERATOR=cuda13 --tag IMAGE .
-FROM python:3.12-slim
+FROM python:3.14-slim
 
 # cuda13, cuda12, tpu or cpu. JAX's CUDA builds bring their own libraries, and need only the node's driver.
 ARG ACCELERATOR=cuda13

@@ -24,8 +24,10 @@ def run(small, tmp_path_factory):
     return plm_jax.train("fast", **small | changes, out=tmp_path_factory.mktemp("gpt") / "run")
 
 
-def test_the_chunked_loss_and_its_gradient_equal_the_plain_ones(monkeypatch):
-    monkeypatch.setattr(softmax, "_MOST_TOKENS", 8)
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_the_chunked_loss_and_its_gradient_equal_the_plain_ones(monkeypatch, accelerated):
+    monkeypatch.setattr(softmax, "_MOST_TOKENS", 1 if accelerated else 8)
+    monkeypatch.setattr(softmax, "_accelerated", lambda: accelerated)
     rng = np.random.default_rng(0)
     x, table, bias = (rng.normal(size=shape).astype(np.float32) for shape in ((29, 6), (50, 6), 50))
     targets, weights = rng.integers(0, 50, 29), rng.random(29, np.float32)

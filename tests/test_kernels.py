@@ -61,7 +61,7 @@ def test_a_kernel_is_used_only_if_it_agrees_with_the_reference(monkeypatch):
     assert chosen() == "xla"  # here cuDNN itself refuses
     real = jax.nn.dot_product_attention
 
-    def cudnn(heeds_mask, *heads, mask, implementation):
+    def cudnn(heeds_mask, *heads, mask, implementation, is_causal=False):
         return real(*heads, mask=mask if heeds_mask or implementation == "xla" else None)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", functools.partial(cudnn, False))

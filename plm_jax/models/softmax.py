@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-_MOST_TOKENS, _MOST_LOGITS = 1024, 2**26  # held at once
+_MOST_TOKENS, _MOST_LOGITS = 1024, 2**26  # held at once by a CPU
+_ACCELERATOR_FACTOR = 8  # an accelerator holds more, since each chunk adds to the whole table's gradient
+_TILE = 128  # its fast products need sizes that this divides
 
 Tokens = Float[Array, "T D"]
 Table = Float[Array, "V D"]
@@ -22,10 +24,15 @@ def logits_of(x: Tokens, table: Table, bias: Bias) -> Float[Array, "T V"]:
     return logits if bias is None else logits + bias
 
 
+def _accelerated() -> bool:
+    return jax.default_backend() != "cpu"
+
+
 def _in_chunks(vocabulary: int, *arrays: Array) -> list[Array]:
     """Padded with tokens of no weight."""
     tokens = len(arrays[0])
-    chunks = math.ceil(tokens / max(1, min(_MOST_TOKENS, _MOST_LOGITS // vocabulary)))
+    most = max(1, min(_MOST_TOKENS, _MOST_LOGITS // vocabulary)) * (_ACCELERATOR_FACTOR if _accelerated() else 1)
+    chunks = math.ceil(tokens / most)
     padded = (jnp.pad(array, [(0, -tokens % chunks)] + [(0, 0)] * (array.ndim - 1)) for array in arrays)
     return [array.reshape(chunks, -1, *array.shape[1:]) for array in padded]
 
@@ -45,6 +52,9 @@ def summed_cross_entropy(
         ids = jnp.expm1(dice * span).astype(jnp.int32).clip(0, len(table) - 1)
         log_counts = jnp.log(len(dice) * jnp.log1p(1 / (ids + 1)) / span)
         table, bias = table[ids], (0 if bias is None else bias[ids]) - log_counts
+    if _accelerated() and (spare := -len(ids) % _TILE):  # copies of a real row cannot move the largest logit
+        table, ids = jnp.pad(table, ((0, spare), (0, 0)), "edge"), jnp.pad(ids, (0, spare), constant_values=-1)
+        bias = None if bias is None else jnp.pad(bias, (0, spare), "edge")
     return _against_others(x, table, bias, true, ids, targets, weights)
 
 
@@ -53,7 +63,7 @@ def _chunk_loss(x: Tokens, table: Table, bias: Bias, ids: Array, true: Array, ta
     logits = jnp.einsum("td,vd->tv", x, table)
     top = jnp.maximum(logits.max(axis=1) + (0 if bias is None else bias.max()), true)
     shifted = logits.astype(jnp.float32) - top[:, None] + (0 if bias is None else bias)
-    others = jnp.where(ids == targets[:, None], 0, jnp.exp(shifted)).astype(x.dtype)
+    others = jnp.where((ids == targets[:, None]) | (ids < 0), 0, jnp.exp(shifted)).astype(x.dtype)
     rest = others.sum(axis=1, dtype=jnp.float32)
     total = rest + jnp.exp(true - top)
     return jnp.log(total) + top - true, others, 1 / total, rest / total
