@@ -8,11 +8,10 @@ import typing
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from plm_jax.errors import OutageError, UserError
 
-Result = TypeVar("Result")
 _URL = re.compile(r"([a-z][a-z0-9]+)://", re.IGNORECASE)
 _REQUESTS_AT_ONCE = 64
 
@@ -121,7 +120,9 @@ def remove(path: Any) -> None:
         path.unlink(missing_ok=True)
 
 
-def concurrently(function: Callable[..., Result], *arguments: Iterable[Any], remote: bool = True) -> Iterator[Result]:
+def concurrently[Result](
+    function: Callable[..., Result], *arguments: Iterable[Any], remote: bool = True
+) -> Iterator[Result]:
     """`map` for calls that mostly wait on a bucket. Without `remote`, threads would only slow them."""
     return _threads().map(function, *arguments) if remote else map(function, *arguments)
 

@@ -18,14 +18,13 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from plm_jax.bucket import is_outage, is_remote
 from plm_jax.errors import OutageError, TrainingError, UserError
 from plm_jax.files import PARTIAL, write_bytes
 from plm_jax.signals import interrupting, postponed
 
-Value = TypeVar("Value")
 _HEARTBEAT_SECONDS = 40
 _JOINING_SECONDS = 900  # a cluster may start its hosts minutes apart
 _LONGEST_WAIT_SECONDS = 7 * 86_400
@@ -135,7 +134,7 @@ def _is_tpu_pod(environment: Mapping[str, str]) -> bool:
     return cluster is not None and cluster.get_process_count() > 1
 
 
-def exchange(value: Value) -> list[Value]:
+def exchange[Value](value: Value) -> list[Value]:
     """Every host's value, through JSON. If a host failed on its way here, all raise its error."""
     if _job.count == 1:
         return [value]
@@ -150,13 +149,13 @@ def wait() -> None:
     exchange(None)
 
 
-def on_lead(function: Callable[[], Value]) -> Value:
+def on_lead[Value](function: Callable[[], Value]) -> Value:
     """The others wait, and get the result."""
     result: Any = function() if is_lead() else None
     return exchange(result)[0]
 
 
-def own_share(items: Sequence[Value]) -> Sequence[Value]:
+def own_share[Value](items: Sequence[Value]) -> Sequence[Value]:
     return items[_job.index :: _job.count]
 
 

@@ -5,7 +5,7 @@ import importlib
 import importlib.metadata
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import flax.struct
@@ -150,11 +150,10 @@ class Objective(nn.Module):
 
 
 _registry: dict[str, type[Objective]] = {}
-ObjectiveClass = TypeVar("ObjectiveClass", bound=type[Objective])
 
 
-def register(name: str) -> Callable[[ObjectiveClass], ObjectiveClass]:
-    def decorate(kind: ObjectiveClass) -> ObjectiveClass:
+def register[Kind: type[Objective]](name: str) -> Callable[[Kind], Kind]:
+    def decorate(kind: Kind) -> Kind:
         _registry[name] = kind
         return kind
 

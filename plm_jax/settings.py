@@ -7,7 +7,7 @@ import itertools
 import re
 import typing
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -258,10 +258,9 @@ class Config(Settings):
         return next((config for (_, config), own in phases if step in own), self)
 
 
-S = TypeVar("S", bound=Settings)
-
-
-def parse(kind: type[S], values: Mapping[str, Any], prefix: str = "", origins: Mapping[str, str] | None = None) -> S:
+def parse[S: Settings](
+    kind: type[S], values: Mapping[str, Any], prefix: str = "", origins: Mapping[str, str] | None = None
+) -> S:
     """Validates `values`, or raises one message for the first fault. `origins` says where each key was written."""
     try:
         return kind.model_validate(values)

@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterator
+from os.path import commonpath
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Self
 
@@ -145,7 +145,7 @@ def prepared(
         facts += [key, fingerprint(source, files := list_files(source))]
         if key == "train":  # with their folders, since those often name the splits
             paths = [str(file.path) for file in files]
-            shared = os.path.commonprefix(paths).rfind("/") + 1
+            shared = commonpath(paths).rfind("/") + 1
             check_training_names([path[shared:].replace("/", " ") for path in paths], source.path)
     home = (locate(data.store).absolute() if data.store else cache_of("text")) / combined_digest(facts)
     with locked(home, lambda: say("Waiting for another job that prepares the same files.")):

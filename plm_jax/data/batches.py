@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
-from typing import TypeVar
 
 import numpy as np
 
@@ -169,10 +168,7 @@ def _padded(array: np.ndarray, length: int) -> np.ndarray:
     return array if len(array) == length else np.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
-Item = TypeVar("Item")
-
-
-def prefetched(make: Callable[[int], Item], indices: Iterable[int], ahead: int = 2) -> Iterator[Item]:
+def prefetched[Item](make: Callable[[int], Item], indices: Iterable[int], ahead: int = 2) -> Iterator[Item]:
     with ThreadPoolExecutor(1, "prefetch") as thread:
         queue: collections.deque[Future[Item]] = collections.deque()
         for index in indices:

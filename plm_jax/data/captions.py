@@ -34,7 +34,8 @@ class Captions:
             folder, key = image_key(image)
             if folder and folders.setdefault(key, folder) != folder:
                 raise UserError(
-                    f"{place}: {image} has a namesake in {folders[key]}, and folders do not tell images apart. Rename one."
+                    f"{place}: {image} has a namesake in {folders[key]}, and folders do not tell images apart. "
+                    "Rename one."
                 )
             if caption:
                 self.by_key[key].append(" ".join(caption.split()))

@@ -1,16 +1,16 @@
 """Running independent jobs on all cores."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import joblib
 
 from plm_jax.console import progress
 
-Result = TypeVar("Result")
 
-
-def in_parallel(title: str, function: Callable[..., Result], jobs: Sequence[tuple[Any, ...]]) -> Iterator[Result]:
+def in_parallel[Result](
+    title: str, function: Callable[..., Result], jobs: Sequence[tuple[Any, ...]]
+) -> Iterator[Result]:
     """Results come in order. joblib's workers, unlike multiprocessing's, do not run the user's script again."""
     with joblib.parallel_config("loky", idle_worker_timeout=10):  # they should not hold memory through training
         pool = joblib.Parallel(joblib.cpu_count() if len(jobs) > 1 else 1, return_as="generator", batch_size=1)
