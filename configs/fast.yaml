@@ -6,6 +6,7 @@
 #   plm train fast data.train=TEXT out=DIR
 
 steps: 10_000
+fit_to_time: true
 batch_size: 32
 seq_len: 128
 

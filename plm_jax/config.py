@@ -12,16 +12,16 @@ import yaml
 
 from plm_jax.bucket import locate, name_of
 from plm_jax.errors import UserError
-from plm_jax.settings import SOURCE_KEYS, Config, parse
+from plm_jax.settings import LENGTH_KEYS, SOURCE_KEYS, Config, parse
 
 _PACKAGE = Path(__file__).parent
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 # Their mappings are keyed by paths, which may hold dots.
 _WHOLE_VALUES = {f"data.{key}" for key in (*SOURCE_KEYS, "bank", "test")}
-# Setting the first unsets an inherited second.
-_ALTERNATIVES = {"steps": "epochs", "epochs": "steps", "init": "branch", "branch": "init"}
-_ALTERNATIVES["optimizer.lr"] = "optimizer.lr_batch_size"
+# Setting a key unsets the inherited ones beside it.
+_ALTERNATIVES: dict[str, tuple[str, ...]] = {key: own for own in (LENGTH_KEYS, ("init", "branch")) for key in own}
+_ALTERNATIVES["optimizer.lr"] = ("optimizer.lr_batch_size",)
 _REQUIRED = "???"
 _NULLS = ("", "~", "null", "none")
 
@@ -53,9 +53,8 @@ def load_config(
     path = _locate(str(name), Path())
     entries = {"out": _Entry(f"runs/{path.stem}", from_preset=True)}
     for layer in [*_layers(path, ()), {key: _Entry(value) for key, value in flatten(overrides)}]:
-        for key in layer:
-            entries.pop(_ALTERNATIVES.get(key, ""), None)
-        entries |= layer
+        unset = {other for key in layer for other in _ALTERNATIVES.get(key, ())}
+        entries = {key: entry for key, entry in entries.items() if key not in unset} | layer
     if "data.bank" in entries and not with_bank:
         raise UserError(f"With data.bank, {name} is a config for self-training. Run it with plm self-train.")
     if missing := [key for key, entry in entries.items() if entry.value == _REQUIRED]:

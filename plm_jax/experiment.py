@@ -105,6 +105,10 @@ def set_up(request: Request, folder: RunFolder | None = None, task: ArrayTask | 
             raise UserError(f"objective.{key} follows from the data, which gives another value. Leave it out.")
     config = config.model_copy(update={"objective": config.objective | settings.model_dump(mode="json")})
     objective = kind(settings, architecture(corpus.tokenizer), corpus.tokenizer.vocabulary, Compute())
+    return with_streams(config, origin, corpus, objective)
+
+
+def with_streams(config: Config, origin: Origin | None, corpus: Material, objective: Objective) -> Experiment:
     streams = [objective.streams(corpus, own.seq_len, own.batch_size, train=True) for _, own in config.all_phases()]
     return Experiment(config, origin, corpus, objective.arch, objective, streams)
 

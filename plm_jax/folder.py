@@ -42,6 +42,7 @@ class Record:
     kept: list[int] = dataclasses.field(default_factory=list)  # checkpoints that no later job may prune
     parent: dict[str, Any] | None = None
     published: dict[str, Any] | None = None  # the config.json of the published model that it descends from
+    seconds: float | None = None  # the `time` from which its steps were derived
 
 
 @dataclasses.dataclass(frozen=True)

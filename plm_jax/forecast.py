@@ -7,6 +7,7 @@ import math
 import jax
 from flax.traverse_util import flatten_dict
 
+from plm_jax import budget
 from plm_jax.config import Request
 from plm_jax.data.batches import Split
 from plm_jax.data.corpus import Corpus
@@ -15,7 +16,7 @@ from plm_jax.data.word_tokenizer import BYTES
 from plm_jax.errors import UserError
 from plm_jax.experiment import set_up
 from plm_jax.kernels import choose_compute
-from plm_jax.machine import Machine, named_machine, this_machine
+from plm_jax.machine import UTILIZATION, Machine, named_machine, this_machine
 from plm_jax.memory import Footprint
 from plm_jax.models.architecture import Architecture
 from plm_jax.models.transformer import Compute
@@ -24,9 +25,6 @@ from plm_jax.origin import settle
 from plm_jax.settings import Config
 from plm_jax.step import initial_params
 from plm_jax.tasks.task import Task
-
-# Assumed for the time. That of accelerators is from others' published runs; docs/performance.md has the CPU's.
-_UTILIZATION = {"tpu": 0.35, "gpu": 0.35, "cpu": 0.4}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Plan:
         """Devices that get filler rows take as long as the others."""
         slots = (each.rows_per_device * each.micro_batches * self.machine.devices / each.rows for each in self.phases)
         flops = sum(phase.steps * phase.flops * padding for phase, padding in zip(self.phases, slots, strict=True))
-        return flops / (self.peak_flops * _UTILIZATION[self.machine.platform])
+        return flops / (self.peak_flops * UTILIZATION[self.machine.platform])
 
     def __str__(self) -> str:
         machine, steps = self.machine, sum(phase.steps for phase in self.phases)
@@ -80,7 +78,7 @@ class Plan:
                 for phase in self.phases
             ),
             f"Time          about {_duration(self.seconds)}, {_duration(self.seconds / steps)} a step, if it reaches "
-            f"{_UTILIZATION[machine.platform]:.0%} of the {peak} peak of {self.peak_flops / 1e12:,.2f} TFLOP/s",
+            f"{UTILIZATION[machine.platform]:.0%} of the {peak} peak of {self.peak_flops / 1e12:,.2f} TFLOP/s",
         ]
         return "\n".join(lines)
 
@@ -89,7 +87,8 @@ def forecast(request: Request, accelerator: str | None, count: int | None) -> Pl
     if count is not None and not accelerator:
         raise UserError("--count needs --accelerator, such as --accelerator h100 --count 8.")
     machine = named_machine(accelerator, 1 if count is None else count) if accelerator else this_machine()
-    config, objective, parameters, shapes = (_from_data if request.config.data.train else _from_settings)(request)
+    sizes = _from_data if request.config.data.train else _from_settings
+    config, objective, parameters, shapes = sizes(request, machine)
     compute = choose_compute(config, objective.arch, machine, train=True, trial=False)
     footprint = Footprint(objective.bulk, compute, machine, config.hardware)
     footprint = footprint.for_training(*max((tokens, rows) for _, rows, tokens in shapes))
@@ -105,8 +104,10 @@ def forecast(request: Request, accelerator: str | None, count: int | None) -> Pl
 _Sizes = tuple[Config, Objective, int, list[tuple[int, int, int]]]  # parameters; each phase's steps, rows and length
 
 
-def _from_data(request: Request) -> _Sizes:
+def _from_data(request: Request, machine: Machine) -> _Sizes:
     experiment = set_up(request)
+    if experiment.config.time:
+        experiment = budget.fitted(request, experiment, machine, timed=False)
     config, stretches = experiment.config, experiment.stretches()
     shapes = [(len(each.steps), each.rows, each.row_tokens) for each in stretches]
     example = stretches[0].batches.shuffled(1, Split())
@@ -114,15 +115,18 @@ def _from_data(request: Request) -> _Sizes:
     return config, experiment.objective, sum(leaf.size for leaf in flatten_dict(params).values()), shapes
 
 
-def _from_settings(request: Request) -> _Sizes:
+def _from_settings(request: Request, machine: Machine) -> _Sizes:
     """The vocabulary is as large as the config allows, and every example fills a row."""
     config, origin, tokenizer = settle(request, None)
     kind, settings = resolve(config.objective)
-    if issubclass(kind, Task) or kind.reads is not Corpus or not config.steps:
+    if issubclass(kind, Task) or kind.reads is not Corpus or not (config.steps or config.time):
         raise UserError("The size of this run follows from its data. Give data.train.")
     size = tokenizer.vocabulary.size if tokenizer else config.tokenizer.vocab_size + BYTES * config.tokenizer.words
     arch = origin.architecture(config, size) if origin else Architecture.of(config.model, size, config.seq_len)
     objective = kind(settings, arch, Vocabulary(size, 0, 0, 0, 0, None, ()), Compute())
+    if config.time:
+        config, objective = budget.shaped(dataclasses.replace(request, config=config), objective, machine)
+    assert config.steps
     phases = zip(config.all_phases(), config.phase_steps(config.steps), strict=True)
     shapes = [(len(steps), own.batch_size, own.seq_len) for (_, own), steps in phases if steps]
     return config, objective, objective.parameters(), shapes

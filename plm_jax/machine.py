@@ -18,6 +18,8 @@ from plm_jax.models.attention import Kernel
 from plm_jax.models.transformer import Compute
 
 _GPU_SHARE = 0.75  # of its memory, which JAX takes by default
+# Assumed where nothing is timed. That of TPUs is from others' published runs; docs/performance.md has the others.
+UTILIZATION = {"tpu": 0.35, "gpu": 0.35, "cpu": 0.4}
 _TRIAL_WIDTH = {"cpu": 1024, "gpu": 8192, "tpu": 8192}
 
 
@@ -66,6 +68,9 @@ class Machine:
     def peak_flops(self, dtype: str) -> float:
         """Of all devices together. Where no figure is known, a large product of matrices is timed."""
         return self.devices * (self.stated_flops or _measured_flops(dtype))
+
+    def expected_flops(self, dtype: str) -> float:
+        return self.peak_flops(dtype) * UTILIZATION[self.platform]
 
 
 @functools.cache

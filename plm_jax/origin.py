@@ -19,13 +19,14 @@ from plm_jax.folder import Record, RunFolder
 from plm_jax.models.architecture import Architecture
 from plm_jax.objective import resolve
 from plm_jax.saved import Saved, open_saved
-from plm_jax.settings import Config, TokenizerSettings, parse
+from plm_jax.settings import LENGTH_KEYS, Config, TokenizerSettings, parse
 from plm_jax.tasks.task import Task
 from plm_jax.transfer import Weights, with_new_words
 
 _DROPOUT = ("dropout", "attention_dropout")  # a run may set these; the rest of `model` comes with the weights
 # These say where, how long and how fast, not what. Text and tokenizer are compared by content instead of by path.
-_FREE = ("out", "steps", "epochs", "hardware.", "checkpoint.", "eval.", "probe.", "log.", "data.", "tokenizer.path")
+_FREE: tuple[str, ...] = ("out", *LENGTH_KEYS, "fit_to_time", "hardware.", "checkpoint.", "eval.", "probe.", "log.")
+_FREE += ("data.", "tokenizer.path")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +63,10 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
     if kind.muon_scale and "optimizer.muon_scale" not in request.origins:
         optimizer = config.optimizer.model_copy(update={"muon_scale": float(kind.muon_scale)})
         config = config.model_copy(update={"optimizer": optimizer})
-    if folder and not (is_task or config.steps or config.epochs):
-        raise UserError("Say how long to train, with steps= or epochs=.")
+    if folder and not (is_task or config.steps or config.epochs or config.time):
+        raise UserError("Say how long to train, with steps=, epochs= or time=.")
+    if is_task and config.time:
+        raise UserError("A task's length follows from its data. Give epochs= or steps= in place of time=.")
     if is_task and config.branch:
         raise UserError("A task starts from weights alone. Give init= in place of branch=.")
     own = folder.path if folder and folder.last_step() else None
@@ -164,10 +167,11 @@ def place_in_history(origin: Origin | None, record: Record, request: Request) ->
     )
     if extending:
         say(f"Extending the run from {saved.steps:,} to {steps:,} steps. The rate now follows the longer schedule.")
+    seconds = record.seconds or (None if extending else saved.seconds)
     kept = {*saved.kept, model.step} if model.step == saved.steps else set(saved.kept)
     if record.config.checkpoint != saved.config.checkpoint:  # what one rule kept, another must not prune
         kept.update(saved_steps(model.location.parent))
-    return model.step, dataclasses.replace(record, parent=saved.parent, kept=sorted(kept))
+    return model.step, dataclasses.replace(record, parent=saved.parent, kept=sorted(kept), seconds=seconds)
 
 
 def _with_objective_defaults(config: Config, request: Request | None = None) -> Config:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flax.traverse_util import flatten_dict
 
-from plm_jax import hardware, hosts
+from plm_jax import budget, hardware, hosts
 from plm_jax.bucket import locate
 from plm_jax.checkpoint import Saver, restore
 from plm_jax.config import Request
@@ -39,10 +39,15 @@ def train(request: Request, columns: Columns | None = None) -> Path:
         raise UserError(f"data.store={store} lies inside the run folder. Stores serve many runs, so keep it outside.")
     with folder.claimed() as check_claim:
         check_probe(request.config)
+        seconds, request = request.config.time, budget.recalled(request, folder)
         experiment = set_up(request, folder)
+        if experiment.config.time:
+            experiment = budget.fitted(request, experiment, this_machine(), timed=True)
         config, corpus, steps = experiment.config, experiment.corpus, experiment.steps
         columns = columns or corpus.columns
-        record = Record(config, experiment.arch, corpus.identity(), steps, corpus.unigram_loss(), columns)
+        record = Record(
+            config, experiment.arch, corpus.identity(), steps, corpus.unigram_loss(), columns, seconds=seconds
+        )
         start, record = place_in_history(experiment.origin, record, request)
         facts = {"the text": record.data, "the tokenizer": corpus.tokenizer.digest, "the last checkpoint": start}
         hosts.require_same(facts, "Give all hosts the same files.")

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import datetime
 import difflib
 import itertools
 import re
@@ -38,6 +39,10 @@ Format = Literal[
 Names = str | tuple[str, ...] | None  # of one column or several
 TASK_READING = ("text_pair", "choices", "label", "sheet")  # pre-training has no use for these
 SOURCE_KEYS = "train", "eval", "general", "entities", "relations", "captions"  # under `data`
+LENGTH_KEYS = "steps", "epochs", "time"
+_SPAN = r"(\d+(?:\.\d+)?)(seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h|days?|d)"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_YEAR = 366 * 86_400
 
 
 class Settings(pydantic.BaseModel):
@@ -217,6 +222,8 @@ class Config(Settings):
     seeds: Annotated[int, Field(ge=1, le=1000)] = 1
     steps: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     epochs: PositiveFloat | None = None
+    time: Annotated[float, Field(gt=0, le=_YEAR)] | None = None  # in seconds
+    fit_to_time: bool = False
     batch_size: PositiveInt = 32
     seq_len: Annotated[int, Field(ge=4)] = 128
     phases: tuple[EarlyPhase, ...] = ()
@@ -231,10 +238,19 @@ class Config(Settings):
     log: LogSettings = LogSettings()
     hardware: HardwareSettings = HardwareSettings()
 
+    @pydantic.field_validator("time", mode="before")
+    @classmethod
+    def _in_seconds(cls, value: Any) -> float | None:
+        if value is None or isinstance(value, datetime.timedelta):
+            return value and value.total_seconds()
+        if not re.fullmatch(rf"(?:{_SPAN})+", text := str(value).lower().replace(" ", "")):
+            raise ValueError("give a time with its unit, such as 90s, 20m, 1h30m or 2d")
+        return sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(_SPAN, text))
+
     @pydantic.model_validator(mode="after")
     def _alternatives(self) -> Self:
-        if self.steps and self.epochs:
-            raise ValueError("give steps or epochs, not both")
+        if len(lengths := [key for key in LENGTH_KEYS if getattr(self, key)]) > 1:
+            raise ValueError(f"give {lengths[0]} or {lengths[1]}, not both")
         if self.init and self.branch:
             raise ValueError("give init (weights only) or branch (weights, optimizer and step), not both")
         if self.keep_layers and not self.init:

@@ -9,7 +9,7 @@ from plm_jax.settings import ModelSettings
 
 Network = Literal["an encoder", "a decoder", "a biLM"]
 
-_SIZES: dict[Any, tuple[int, int]] = {  # layers and width, after Turc et al. 2019 and Devlin et al. 2019
+SIZES: dict[Any, tuple[int, int]] = {  # layers and width, after Turc et al. 2019 and Devlin et al. 2019
     "tiny": (2, 128),
     "mini": (4, 256),
     "small": (4, 512),
@@ -79,7 +79,7 @@ class Architecture:
     @classmethod
     def of(cls, model: ModelSettings, vocab_size: int, seq_len: int) -> Self:
         modern, elmo = model.style == "modern", model.style == "elmo"
-        layers, width = _SIZES[model.size or "base"]
+        layers, width = SIZES[model.size or "base"]
         width = model.width or width
         heads = 1 if elmo else model.heads or max(1, width // 64)
         if width % (heads * (2 if modern or elmo else 1)):
@@ -141,7 +141,7 @@ class Architecture:
         return ModelSettings(
             **values | ({} if self.style == "modern" else {"rope_theta": None, "causal": None}),
             style=self.style,
-            size=next((name for name, size in _SIZES.items() if size == (self.layers, self.width)), None),
+            size=next((name for name, size in SIZES.items() if size == (self.layers, self.width)), None),
         )
 
     def with_dropout(self, model: ModelSettings) -> Self:
