@@ -13,7 +13,18 @@ if TYPE_CHECKING:
     from plm_jax.health import Findings
     from plm_jax.predict import Model
 
-__all__ = ["TrainingError", "UserError", "build_graph", "doctor", "load", "plan", "prepare", "self_train", "train"]
+__all__ = [
+    "TrainingError",
+    "UserError",
+    "build_graph",
+    "doctor",
+    "load",
+    "plan",
+    "prepare",
+    "report",
+    "self_train",
+    "train",
+]
 
 
 def train(config: str | os.PathLike[str], /, **overrides: Any) -> Path:
@@ -99,6 +110,13 @@ def build_graph(
         raise UserError(f"Of the settings, this takes data.encoding, data.format and data.sheet, and not {min(odd)}.")
     data = parse(Data, reading | {"train": name_of(triples), "entities": name_of(entities)}, "data.")
     return graph_builder.build_graph(data, locate(folder), min_words, held_out, seed % 2**32)
+
+
+def report(*runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+    """Writes one page on these runs, by default to `report.html`, and returns its path."""
+    from plm_jax.reports import page
+
+    return page.report(runs, out)
 
 
 def doctor() -> "Findings":

@@ -87,6 +87,15 @@ def build_graph(
 
 
 @app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="The page to write. By default report.html.")] = None,
+) -> None:
+    """Write a page that compares runs: figures, curves, predictions, warnings and the settings that differ."""
+    print(plm_jax.report(*runs, out=out))
+
+
+@app.command()
 def doctor() -> None:
     """List versions, hosts and devices, and check the attention kernel against the reference."""
     _show(findings := plm_jax.doctor())

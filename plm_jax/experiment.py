@@ -45,6 +45,7 @@ class Experiment:
     arch: Architecture  # of the model that results; the objective's may have a smaller word table
     objective: Objective
     streams: list[dict[str, Stream]]  # for each of the config's `all_phases`
+    truncated: float = 0  # the share of a task's training examples
 
     @property
     def data_seed(self) -> int:
@@ -137,7 +138,8 @@ def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, a
     streams = task.streams(train, config.seq_len, config.batch_size, train=True)
     config = with_defaults(config, request.origins, arch, streams["examples"].mix.epoch)
     config = config.model_copy(update={"objective": config.objective | settings.model_dump(mode="json")})
-    return Experiment(config, origin, dataset, arch, task, [streams])
+    truncated = sum(any(piece.truncated for piece in own) for own in train) / len(train)
+    return Experiment(config, origin, dataset, arch, task, [streams], truncated)
 
 
 def lay_out(experiment: Experiment, mesh: Mesh | None = None) -> tuple[Trainer, list[Phase]]:

@@ -25,22 +25,27 @@ def fill_masks(
     stretches = _MASK.split(" ".join(text.split()))
     if len(stretches) == 1:
         raise UserError("The text has no [MASK]. Write one where a token is missing, and quote the text.")
-    ids = np.array([[vocabulary.cls, *tokenizer.encode_between_masks(stretches), vocabulary.sep]], np.int32)
-    if ids.shape[1] > (limit := objective.arch.max_positions):
-        raise UserError(f"The text has {ids.shape[1]:,} tokens, and the model takes {limit:,}. Shorten it.")
-    picked = np.flatnonzero(ids == vocabulary.mask)[None]
-
-    # Lengths are rounded up, so that few shapes are ever compiled.
-    padding = (0, 0), (0, min(limit, max(32, 1 << (ids.shape[1] - 1).bit_length())) - ids.shape[1])
-    padded = np.pad(ids, padding, constant_values=vocabulary.pad), np.pad(np.ones_like(ids), padding)
-    probabilities = jax.jit(_probabilities, static_argnums=0, out_shardings=everywhere(mesh))
-    scores = np.array(probabilities(objective, params, *padded, picked))[0, :, : vocabulary.size]
-    scores[:, vocabulary.special] = -1
+    ids = np.array([vocabulary.cls, *tokenizer.encode_between_masks(stretches), vocabulary.sep], np.int32)
+    if len(ids) > (limit := objective.arch.max_positions):
+        raise UserError(f"The text has {len(ids):,} tokens, and the model takes {limit:,}. Shorten it.")
+    scores = token_scores(objective, params, mesh, ids, np.flatnonzero(ids == vocabulary.mask))
     best = np.argsort(-scores, axis=1)[:, : min(top, vocabulary.size - len(vocabulary.special))].tolist()
     return [
         [{"token": tokenizer.decode([index]).strip(), "id": index, "score": float(row[index])} for index in ids]
         for row, ids in zip(scores, best, strict=True)
     ]
+
+
+def token_scores(objective: Objective, params: Any, mesh: Mesh, ids: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Each token's probability at those places, and -1 for the special ones. Few shapes are ever compiled."""
+    vocabulary = objective.vocabulary
+    padding = 0, min(objective.arch.max_positions, max(64, 1 << (len(ids) - 1).bit_length())) - len(ids)
+    row = np.pad(ids, padding, constant_values=vocabulary.pad), np.pad(np.ones_like(ids), padding)
+    inputs = (array[None] for array in (*row, np.pad(places, (0, -len(places) % 16))))
+    probabilities = jax.jit(_probabilities, static_argnums=0, out_shardings=everywhere(mesh))
+    scores = np.array(probabilities(objective, params, *inputs))[0, : len(places), : vocabulary.size]
+    scores[:, vocabulary.special] = -1
+    return scores
 
 
 def _probabilities(objective: Objective, params: Any, *inputs: np.ndarray) -> jax.Array:

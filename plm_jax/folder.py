@@ -26,7 +26,7 @@ from plm_jax.transfer import Weights
 
 SEEDS = "seeds.json"  # marks a folder of runs, one for each seed
 SELF_TRAINING = "self-training.json"  # and one of teachers and students
-_RECORD = "run.json"
+RECORD, SAMPLES, REPORT = "run.json", "samples.json", "report.html"
 _CARRIED = "carried.safetensors"
 
 
@@ -43,6 +43,7 @@ class Record:
     parent: dict[str, Any] | None = None
     published: dict[str, Any] | None = None  # the config.json of the published model that it descends from
     seconds: float | None = None  # the `time` from which its steps were derived
+    truncated: float = 0  # the share of a task's training examples
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +61,7 @@ class RunFolder:
         return best_step(self.checkpoints)
 
     def record(self) -> Record:
-        values = read_record(self.path / _RECORD)
+        values = read_record(self.path / RECORD)
         config, arch = parse(Config, values.pop("config")), Architecture.from_record(values.pop("arch"))
         return Record(config, arch, **values)
 
@@ -71,7 +72,7 @@ class RunFolder:
         return safetensors.numpy.load((self.path / _CARRIED).read_bytes()) if (self.path / _CARRIED).exists() else {}
 
     @contextlib.contextmanager
-    def claimed(self, record: str = _RECORD) -> Iterator[Callable[[], None]]:
+    def claimed(self, record: str = RECORD) -> Iterator[Callable[[], None]]:
         """Holds the folder for one job, through its lead. It yields a check that the folder is still held."""
 
         def refuse() -> None:
@@ -81,7 +82,7 @@ class RunFolder:
             check: Callable[[], None] = lambda: None  # noqa: E731
             if hosts.is_lead():
                 if self.path.is_file() or (self._entries() and not (self.path / record).exists()):
-                    kind = "run" if record == _RECORD else "self-training"
+                    kind = "run" if record == RECORD else "self-training"
                     raise UserError(f"{self.path} exists and is not a {kind} folder. Choose another with out=.")
                 lock = stack.enter_context(contextlib.ExitStack())
                 check = lock.enter_context(locked(self.path, refuse))
@@ -101,11 +102,18 @@ class RunFolder:
 
     def write(self, record: Record, corpus: Material, carried: Weights) -> None:
         values = dataclasses.asdict(record) | {"config": record.config.model_dump(mode="json")}
-        write_record(self.path / _RECORD, values)
+        write_record(self.path / RECORD, values)
         write_bytes(self.path / "config.yaml", dump_config(record.config).encode())
         if self.last_step():
             return
-        for stale in *FILE_NAMES, _CARRIED, HELD_OUT, KEPT, "general":  # of an earlier start that saved nothing
+        for stale in (
+            *FILE_NAMES,
+            _CARRIED,
+            HELD_OUT,
+            KEPT,
+            SAMPLES,
+            "general",
+        ):  # of an earlier start that saved nothing
             remove(self.path / stale)
         corpus.tokenizer.save(self.path)
         corpus.save_held_out(self.path)
@@ -121,10 +129,10 @@ def find_checkpoint(model: str | os.PathLike[str], *, last: bool = False) -> tup
         if (best := read_record(index).get("best")) is None:
             raise UserError(f"{path} has no verdict yet. Let plm self-train finish, or name one of the runs in it.")
         path = path.joinpath(*re.findall(r"\w[\w-]*", best))
-    is_checkpoint = path.name.isdigit() and (path.absolute().parent.parent / _RECORD).is_file()
+    is_checkpoint = path.name.isdigit() and (path.absolute().parent.parent / RECORD).is_file()
     is_checkpoint &= path.absolute().parent.name == "checkpoints"
     run = RunFolder(path.absolute().parent.parent if is_checkpoint else path)
-    if not (run.path / _RECORD).is_file():
+    if not (run.path / RECORD).is_file():
         raise UserError(
             f"{path} is not a model. Give a run folder, one of its checkpoints, a Hugging Face folder or a hub name."
         )

@@ -61,16 +61,20 @@ def generate(objective: Objective, params: Any, mesh: Mesh, tokenizer: Tokenizer
         raise UserError(f"The prompt has {len(ids):,} tokens, and the model continues from 1 to {limit - 1:,}.")
     if (end := min(len(ids) + how.tokens, limit)) < len(ids) + how.tokens:
         say(f"The model has {limit:,} positions, which leaves room for {end - len(ids):,} tokens.")
+    return tokenizer.decode_text([*ids.tolist(), *continuation(objective, params, mesh, ids, end, how)])
+
+
+def continuation(objective: Objective, params: Any, mesh: Mesh, ids: np.ndarray, end: int, how: Decoding) -> list[int]:
+    """The ids that follow, until there are `end` in all or the text ends."""
 
     def rounded(length: int, step: int) -> int:
-        return min(limit, step * math.ceil(length / step))
+        return min(objective.arch.max_positions, step * math.ceil(length / step))
 
     text = np.pad(ids.astype(np.int32), (0, rounded(end, _CACHE_STEP) - len(ids)))
     rule = how.model_copy(update={"tokens": 1, "seed": 0})
     program = _program(objective, mesh, rule, rounded(len(ids), _PROMPT_STEP))
     text, length = jax.device_get(program(params, text, len(ids), end, root(how.seed)))
-    written = [index for index in text[len(ids) : length].tolist() if index != objective.vocabulary.end]
-    return tokenizer.decode_text([*ids.tolist(), *written])
+    return [index for index in text[len(ids) : length].tolist() if index != objective.vocabulary.end]
 
 
 @functools.lru_cache(16)

@@ -24,7 +24,7 @@ from plm_jax.settings import Config
 from plm_jax.sharding import Peers, on_each_device, put_batch
 from plm_jax.step import micro_batch
 from plm_jax.tasks.pieces import Piece, layout_like
-from plm_jax.tasks.task import Prediction, Task
+from plm_jax.tasks.task import Comparison, Prediction, Task
 
 _CHUNK = 4096  # records that are in memory at once
 _SHORT = 64, 128  # tokens; a few long texts must not make every row long
@@ -118,6 +118,7 @@ class TaskEvaluator:
     def __init__(self, inference: Inference, records: Sequence[Record]) -> None:
         self._inference, self._records = inference, records
         self.encoded = inference.encode(records) if records else []
+        self._outputs: list[list[np.ndarray]] = []
 
     def __call__(self, params: Any) -> dict[str, float]:
         if not self._records:
@@ -127,4 +128,11 @@ class TaskEvaluator:
             outputs, terms = self._inference.run(params, self.encoded, lambda share: advance(int(share * 1000), ""))
         if not math.isfinite(loss := summarize(terms)["loss"]):
             return {"loss": loss}
+        self._outputs = outputs
         return {"loss": loss} | task.figures(self._records, self.encoded, outputs)
+
+    def comparisons(self) -> Iterator[tuple[Record, Comparison]]:
+        """Of the last evaluation."""
+        task = self._inference.task
+        predictions = task.predict(self._records, self.encoded, self._outputs)
+        return zip(self._records, task.compare(self._records, predictions), strict=False)

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -59,7 +59,7 @@ class Loop:
         meter = _Meter()
         unread: list[tuple[int, Phase, Outcome]] = []
         with contextlib.ExitStack() as profile, progress("Training", self.steps, start) as advance:
-            for step, (phase, batch) in zip(steps, prefetched(fetch, steps), strict=True):
+            for step, (phase, batch) in zip(steps, meter.waiting_for(prefetched(fetch, steps)), strict=True):
                 rate, done = np.float32(self._rate(step)), np.float32((step - 1) / self.steps)
                 self._profile(step, state, profile)
                 vote = on_any_host(stop.is_set(), self.trainer.mesh)
@@ -114,6 +114,7 @@ class Loop:
         speed = {
             "tokens_per_second": round(meter.rate, 1),
             "mfu": float(f"{meter.rate * phase.flops / self.peak_flops:.3g}"),
+            "input_wait": round(meter.input_wait, 3),
         }
         return figures | {"lr": self._rate(step)} | speed
 
@@ -134,20 +135,27 @@ class Loop:
 
 
 class _Meter:
-    """Tokens a second, padding left out, over the last few seconds."""
+    """Tokens a second, padding left out, and the share of time spent waiting for batches, over the last second."""
 
     def __init__(self) -> None:
-        self.rate = 0.0
+        self.rate = self.input_wait = 0.0
         self.restart()
 
     def restart(self) -> None:
-        self._since, self._tokens = time.perf_counter(), 0
+        self._since, self._tokens, self._waited = time.perf_counter(), 0, 0.0
+
+    def waiting_for[Item](self, items: Iterator[Item]) -> Iterator[Item]:
+        asked = time.perf_counter()
+        for item in items:
+            self._waited += time.perf_counter() - asked
+            yield item
+            asked = time.perf_counter()
 
     def add(self, tokens: int) -> None:
         self._tokens += tokens
         seconds = time.perf_counter() - self._since
         if seconds > 1 or not self.rate:
-            self.rate = self._tokens / seconds
+            self.rate, self.input_wait = self._tokens / seconds, self._waited / seconds
             self.restart()
 
 

@@ -6,7 +6,7 @@ import json
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from plm_jax import hosts
@@ -22,9 +22,15 @@ def as_held_out(figures: dict[str, float]) -> dict[str, float]:
     return {_EVAL + name: value for name, value in figures.items()}
 
 
+def logged_rows(folder: Path) -> Iterator[dict[str, float]]:
+    """A job that runs or was killed may have left half a line."""
+    if (folder / _FILE).exists():
+        with (folder / _FILE).open() as file:
+            yield from (json.loads(line) for line in file if line.endswith("\n"))
+
+
 def held_out_figures(folder: Path, step: int) -> dict[str, float]:
-    with (folder / _FILE).open() as file:
-        row: dict[str, float] = next((row for row in map(json.loads, file) if row["step"] == step), {})
+    row = next((row for row in logged_rows(folder) if row["step"] == step), {})
     return {name.removeprefix(_EVAL): value for name, value in row.items() if name.startswith(_EVAL)}
 
 
@@ -45,9 +51,8 @@ class MetricsLog:
         local = folder if hosts.is_lead() and not is_remote(folder) else Path(self._scratch.name)
         self._path, self.events_folder = local / _FILE, local.absolute() / "tensorboard"
         with atomically(self._path) as copy, copy.open("w") as new:
-            if start and hosts.is_lead() and (folder / _FILE).exists():
-                with (folder / _FILE).open() as old:
-                    new.writelines(line for line in old if line.endswith("\n") and json.loads(line)["step"] <= start)
+            if start and hosts.is_lead():
+                new.writelines(json.dumps(row) + "\n" for row in logged_rows(folder) if row["step"] <= start)
         self._file = self._path.open("a", buffering=1)
         self._events = SummaryWriter(str(self.events_folder), purge_step=start and start + 1, flush_secs=10)
 

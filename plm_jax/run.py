@@ -1,7 +1,8 @@
 """From a config to a finished run: the experiment, the first state, and then the loop."""
 
 import contextlib
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from flax.traverse_util import flatten_dict
@@ -14,14 +15,18 @@ from plm_jax.console import say
 from plm_jax.data.columns import Columns
 from plm_jax.data.dataset import Dataset
 from plm_jax.data.prepare import ArrayTask
-from plm_jax.errors import UserError
+from plm_jax.errors import OutageError, TrainingError, UserError
 from plm_jax.experiment import Experiment, lay_out, set_up
-from plm_jax.folder import Record, RunFolder
+from plm_jax.folder import REPORT, Record, RunFolder
 from plm_jax.loop import Loop, Phase
 from plm_jax.machine import this_machine
 from plm_jax.metrics import MetricsLog, as_held_out, held_out_figures, listed
 from plm_jax.origin import place_in_history
 from plm_jax.probe import check_probe, with_probe
+from plm_jax.reports.diagnosis import diagnose
+from plm_jax.reports.history import History
+from plm_jax.reports.page import write_page
+from plm_jax.reports.samples import with_samples
 from plm_jax.signals import stop_requests
 from plm_jax.step import State, Trainer
 from plm_jax.transfer import Weights, fit
@@ -45,9 +50,8 @@ def train(request: Request, columns: Columns | None = None) -> Path:
             experiment = budget.fitted(request, experiment, this_machine(), timed=True)
         config, corpus, steps = experiment.config, experiment.corpus, experiment.steps
         columns = columns or corpus.columns
-        record = Record(
-            config, experiment.arch, corpus.identity(), steps, corpus.unigram_loss(), columns, seconds=seconds
-        )
+        record = Record(config, experiment.arch, corpus.identity(), steps, corpus.unigram_loss(), columns)
+        record = dataclasses.replace(record, seconds=seconds, truncated=experiment.truncated)
         start, record = place_in_history(experiment.origin, record, request)
         facts = {"the text": record.data, "the tokenizer": corpus.tokenizer.digest, "the last checkpoint": start}
         hosts.require_same(facts, "Give all hosts the same files.")
@@ -56,14 +60,34 @@ def train(request: Request, columns: Columns | None = None) -> Path:
             return folder.path
 
         trainer, phases = lay_out(experiment)
-        phases = with_probe(experiment, phases, trainer.mesh)
+        phases = with_probe(experiment, with_samples(experiment, phases, trainer.mesh, folder), trainer.mesh)
         say(_describe(experiment, trainer, phases, start))
         with hardware.explaining_exhaustion(phases[-1].split.per_device(config.batch_size)):
             _run(experiment, record, folder, check_claim, trainer, phases, start)
     if best := folder.best_step():
         say(f"The best checkpoint, which will be used, is step {best:,}: {listed(held_out_figures(folder.path, best))}")
-    say(f"Finished. The model is in {folder.path}.")
+    say(f"Finished. The model is in {folder.path}, with its {REPORT}.")
     return folder.path
+
+
+@contextlib.contextmanager
+def _reporting(folder: RunFolder, check_claim: Callable[[], None]) -> Iterator[None]:
+    """A run that was stopped or that diverged gets its report too."""
+
+    def write() -> None:
+        check_claim()
+        write_page([history := History.of(folder, folder.path.absolute().name)], folder.path / REPORT)
+        for finding in diagnose(history):
+            say(f"{finding.title}. {finding.advice}")
+
+    try:
+        yield
+    except (KeyboardInterrupt, TrainingError) as error:
+        if hosts.is_lead() and not isinstance(error, OutageError):
+            with contextlib.suppress(OSError, TrainingError):  # the first failure is the one to tell
+                write()
+        raise
+    hosts.on_lead(write)
 
 
 def _run(
@@ -83,6 +107,7 @@ def _run(
     hosts.on_lead(lambda: folder.write(record, corpus, carried))
     with contextlib.ExitStack() as stack:
         stopping = stack.enter_context(contextlib.ExitStack())  # it lasts until the last save is complete
+        stack.enter_context(_reporting(folder, check_claim))
         log = stack.enter_context(contextlib.closing(MetricsLog(folder.path, folder.last_step(), check_claim)))
         saver = stack.enter_context(Saver(folder.checkpoints, config.checkpoint, record.kept))
         loop = Loop(config, experiment.steps, trainer, saver, log, peak_flops)

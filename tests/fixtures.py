@@ -17,6 +17,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 os.environ["STANDIN_ROOT"] = str(Path(os.environ["PLM_CACHE"], "buckets"))
 os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parents[1] / name) for name in ("", "tests/standin"))
 os.environ["JAX_PLATFORMS"] = "cpu"
+# Compiling takes most of the tests' time, and half as long without LLVM's optimizer. The parity checks run with it.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 os.environ["HF_HUB_OFFLINE"] = "1"  # published models belong to the parity checks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

@@ -12,6 +12,7 @@ import numpy as np
 from plm_jax.bucket import locate
 
 PLM = str(Path(sys.executable).with_name("plm"))
+BY_THE_CLOCK = "tokens_per_second", "mfu", "input_wait"
 SOUNDS = {"cat": "purrs", "dog": "barks", "cow": "moos", "owl": "hoots", "bee": "hums", "frog": "croaks"}
 PLACES = ["garden", "kitchen", "forest", "village", "harbour", "mountain", "library", "market"]
 
@@ -42,7 +43,7 @@ def plm(*words, devices=1, **options):
 def logged(run):
     """The run's figures, without those that depend on the clock."""
     rows = map(json.loads, (locate(run) / "metrics.jsonl").read_text().splitlines())
-    return [{key: value for key, value in row.items() if key not in ("tokens_per_second", "mfu")} for row in rows]
+    return [{key: value for key, value in row.items() if key not in BY_THE_CLOCK} for row in rows]
 
 
 def losses(run):

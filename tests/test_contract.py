@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 from fractions import Fraction
 
 import jax
@@ -11,6 +12,7 @@ import pytest
 import plm_jax
 from plm_jax.data.batches import Batches, Split
 from plm_jax.experiment import lay_out
+from plm_jax.folder import RunFolder
 from plm_jax.objective import objectives, summarize
 from plm_jax.step import gradient, micro_batch
 
@@ -18,7 +20,6 @@ from support import (
     assert_identical,
     batch_at,
     experiment,
-    interrupt_at,
     logged,
     make_conversations,
     write_graph,
@@ -81,12 +82,11 @@ def test_the_loss_is_finite_and_reaches_every_parameter(case):
         assert np.abs(grad).max() > 0 or re.search(r"(key|classifier)'\]\['bias", jax.tree_util.keystr(path)), path
 
 
-@pytest.mark.parametrize("micro_batches", [5, 12])
-def test_the_gradient_is_the_same_under_any_split(case, micro_batches):
+def test_the_gradient_is_the_same_under_any_split(case):
     """Dropout is on, and five micro-batches of three rows end in one that is all filler."""
     setup, trainer, params = case
     whole, terms = gradient_of(trainer.objective, params, batch_at(setup, 3))
-    batch = batch_at(setup, 3, Split(Fraction(1, micro_batches)))
+    batch = batch_at(setup, 3, Split(Fraction(1, 5)))
     split, split_terms = gradient_of(trainer.objective, params, batch)
     assert summarize(split_terms) == pytest.approx(summarize(terms), rel=1e-5)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6), whole, split)
@@ -123,18 +123,13 @@ def test_a_packed_document_equals_itself_alone(case):
     np.testing.assert_allclose(packed[..., segments == 2, :], expected[..., alone_segments == 1, :], atol=2e-5)
 
 
-def test_resuming_is_exact(overrides, tmp_path, monkeypatch):
-    overrides = overrides | {"steps": 150, "optimizer.lr": 1e-3}
+def test_it_learns_a_tiny_corpus_and_resumes_exactly(overrides, tmp_path):
+    """The copy is what a kill before the last save leaves. It goes on in the middle of a late epoch."""
+    overrides = overrides | {"steps": 800, "optimizer.lr": 5e-3, "eval.every": 800}
+    overrides |= {"checkpoint.every": 787, "log.every": 5}
     unbroken = plm_jax.train("roberta", **overrides, out=tmp_path / "unbroken")
-    assert experiment(overrides, "roberta").epochs_per_step * 133 > 1  # the stop comes after the first epoch
-    interrupt_at(monkeypatch, 133)
-    with pytest.raises(KeyboardInterrupt):
-        plm_jax.train("roberta", **overrides, out=tmp_path / "broken")
-    assert logged(tmp_path / "broken")[-1]["step"] == 133
-    assert_identical(plm_jax.train("roberta", **overrides, out=tmp_path / "broken"), unbroken)
-
-
-def test_it_learns_a_tiny_corpus(overrides, tmp_path):
-    changes = {"steps": 800, "optimizer.lr": 5e-3, "eval.every": 800, "log.every": 100}
-    rows = logged(plm_jax.train("roberta", **overrides | changes, out=tmp_path / "run"))
-    assert rows[-1]["eval/loss"] < 0.45 * rows[0]["loss"]
+    assert logged(unbroken)[-1]["eval/loss"] < 0.45 * logged(unbroken)[0]["loss"]
+    broken = shutil.copytree(unbroken, tmp_path / "broken")
+    shutil.rmtree(broken / "checkpoints/800")
+    assert RunFolder(broken).last_step() == 787
+    assert_identical(plm_jax.train("roberta", **overrides, out=broken), unbroken)

@@ -6,7 +6,7 @@ An example's choices lie side by side on a last axis, so packing never parts the
 import dataclasses
 import itertools
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
@@ -24,7 +24,17 @@ from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.labels import key, label_name
 from plm_jax.tasks.pieces import Piece, fitted, side_by_side
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings, columns_as_rows, softmax
+from plm_jax.tasks.task import (
+    Comparison,
+    DeviceFields,
+    Prediction,
+    Section,
+    Task,
+    TaskSettings,
+    columns_as_rows,
+    softmax,
+    whole_text,
+)
 
 _COLUMNS = ("label answer answerkey answerrightending correct 答案",)
 _JOINED = ("premise question", "context question", "article question", "passage question", "startphrase", "sent1 sent2")
@@ -123,6 +133,11 @@ class Choice(Task):
                 {"label": labels[numbering], "choice": record.choices[best], "scores": scores.round(6).tolist()}
             )
         return predictions
+
+    def compare(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Iterator[Comparison]:
+        for record, prediction, target in zip(records, predictions, self.targets(records).tolist(), strict=True):
+            error = max(prediction["scores"]) - prediction["scores"][target]
+            yield Comparison(error, [(whole_text(record), record.choices[target], prediction["choice"])])
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
         found = [np.argmax(prediction["scores"]) for prediction in predictions]

@@ -3,7 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -32,7 +32,17 @@ from plm_jax.tasks.labels import (
     tally,
 )
 from plm_jax.tasks.pieces import Piece
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings, softmax, with_label
+from plm_jax.tasks.task import (
+    Comparison,
+    DeviceFields,
+    Prediction,
+    Section,
+    Task,
+    TaskSettings,
+    softmax,
+    whole_text,
+    with_label,
+)
 
 _COLUMNS = (
     "label labels",
@@ -154,6 +164,15 @@ class Classify(Task):
             {"label": label, "scores": dict(zip(names, row, strict=True))}
             for label, row in zip(labels, scores.round(6).tolist(), strict=True)
         ]
+
+    def compare(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Iterator[Comparison]:
+        names, is_multi = self.settings.labels, self.settings.multi_label
+        for record, prediction, target in zip(records, predictions, self.targets(records).tolist(), strict=True):
+            expected = [name for index, name in enumerate(names) if index in target] if is_multi else [names[target[0]]]
+            found = prediction["label"] if is_multi else [prediction["label"]]
+            error = sum(abs((name in expected) - prediction["scores"][name]) for name in {*expected} ^ {*found})
+            pair = ", ".join(expected), ", ".join(found)
+            yield Comparison(error, [(whole_text(record), *pair)], [] if is_multi else [pair])
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
         from sklearn import metrics

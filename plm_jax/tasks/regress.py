@@ -1,7 +1,7 @@
 """A number for a text or a pair. The network learns it in standard units, so the rate suits prices and scores alike."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -15,7 +15,17 @@ from plm_jax.errors import UserError
 from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.pieces import Piece
-from plm_jax.tasks.task import DeviceFields, Head, Prediction, Section, Task, TaskSettings, with_label
+from plm_jax.tasks.task import (
+    Comparison,
+    DeviceFields,
+    Head,
+    Prediction,
+    Section,
+    Task,
+    TaskSettings,
+    whole_text,
+    with_label,
+)
 from plm_jax.transfer import Weights
 
 _COLUMNS = ("label labels score", "value target rating stars similarity similarityscore relatednessscore y 分数 评分")
@@ -62,6 +72,10 @@ class Regress(Task):
         self, records: Sequence[Record], pieces: list[list[Piece]], outputs: list[list[np.ndarray]]
     ) -> list[Prediction]:
         return [{"value": self.settings.mean + self.settings.scale * float(own[0][0])} for own in outputs]
+
+    def compare(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Iterator[Comparison]:
+        for record, value in zip(records, (prediction["value"] for prediction in predictions), strict=True):
+            yield Comparison(abs(record.label - value), [(whole_text(record), f"{record.label:g}", f"{value:.4g}")])
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
         from scipy import stats

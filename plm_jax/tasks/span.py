@@ -26,7 +26,7 @@ from plm_jax.errors import UserError
 from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.pieces import Piece, framed, room
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings, softmax, with_label
+from plm_jax.tasks.task import Comparison, DeviceFields, Prediction, Section, Task, TaskSettings, softmax, with_label
 
 _PAIRS = ("text textpair", "question context", "question passage", "question paragraph", "question text", "问题 文章")
 _LONGEST_QUESTION = 64
@@ -136,6 +136,12 @@ class Span(Task):
             start = context.index(answer, start)
             predictions.append({"answer": answer, "start": start, "end": start + len(answer), "score": round(score, 6)})
         return predictions
+
+    def compare(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Iterator[Comparison]:
+        for record, prediction in zip(records, predictions, strict=True):
+            error = (1 - self.score([record], [prediction])["f1"]) * (1 + prediction["score"])
+            expected = record.label[0]["text"] if record.label else ""
+            yield Comparison(error, [(record.text, expected, prediction["answer"]), (record.text_pair, None, None)])
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
         """SQuAD's two measures. In scripts without spaces each character counts as a word."""

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -23,7 +23,7 @@ from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.labels import LabelNames, Labels, find_labels, label_name, scored_labels, tally
 from plm_jax.tasks.pieces import Piece, framed, room
-from plm_jax.tasks.task import DeviceFields, Prediction, Section, Task, TaskSettings, softmax
+from plm_jax.tasks.task import Comparison, DeviceFields, Prediction, Section, Task, TaskSettings, softmax
 
 _COLUMNS = ("label labels tag tags nertags nertag ner 标签", "upos pos postags")
 _WORDS = ("tokens words token word form", "text", "sentence 文本")
@@ -145,14 +145,23 @@ class Tag(Task):
             predictions.append(prediction | ({"entities": _entities(record, tags)} if marks_entities else {}))
         return predictions
 
+    def compare(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Iterator[Comparison]:
+        for expected, prediction in zip(self._expected(records), predictions, strict=True):
+            pairs = list(zip(expected, prediction["tags"], strict=True))
+            marks = [(None, None) if one == other else (one, other) for one, other in pairs]
+            parts = [(word, *mark) for word, mark in zip(prediction["tokens"], marks, strict=True)]
+            yield Comparison(sum(one != other for one, other in pairs), parts, pairs)
+
+    def _expected(self, records: Sequence[Record]) -> list[list[str]]:
+        names, labels = self.settings.labels, Labels(self.settings.labels)
+        return [[names[labels.index(tag, record.where)] for tag in record.label] for record in records]
+
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
         from seqeval import metrics
 
-        names, labels = self.settings.labels, Labels(self.settings.labels)
-        gold = [[names[labels.index(tag, record.where)] for tag in record.label] for record in records]
-        found = [prediction["tags"] for prediction in predictions]
+        gold, found = self._expected(records), [prediction["tags"] for prediction in predictions]
         figures = {"accuracy": float(metrics.accuracy_score(gold, found)) if any(gold) else 0.0}
-        if _marks_entities(names):
+        if _marks_entities(self.settings.labels):
             gold, found = (list(map(_in_iobes_letters, side)) for side in (gold, found))
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # NumPy's, about seqeval's counts
                 for name in "f1", "precision", "recall":

@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,16 @@ Prediction = dict[str, Any]
 DeviceFields = Mapping[str, Array]
 Head = tuple[np.ndarray, np.ndarray]  # kernel and bias
 Section = Mapping[str, Any]  # a config's `objective`
+Part = tuple[str, str | None, str | None]  # a text; and what was expected and predicted after it
 _ACTIVATIONS: dict[str, Any] = {"tanh": jnp.tanh, "relu": jax.nn.relu, "gelu": gelu}
+
+
+class Comparison(NamedTuple):
+    """A prediction beside its record's label, for a report."""
+
+    error: float  # 0 if it is right
+    parts: list[Part]
+    labels: Sequence[tuple[str, str]] = ()  # expected and predicted, for a confusion matrix
 
 
 class TaskSettings(Settings):
@@ -109,6 +118,9 @@ class Task(Objective):
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> dict[str, float]:
         raise NotImplementedError
+
+    def compare(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Iterator[Comparison]:
+        return iter(())
 
     def figures(
         self, records: Sequence[Record], pieces: list[list[Piece]], outputs: list[list[np.ndarray]]
@@ -266,6 +278,10 @@ def describe(task: Task, encoded: list[list[Piece]], seq_len: int) -> str:
 def softmax(logits: np.ndarray, axis: int) -> np.ndarray:
     """On the host. SciPy's would take half a second to import."""
     return np.exp(logits - np.logaddexp.reduce(logits, axis, np.float64, keepdims=True))
+
+
+def whole_text(record: Record) -> str:
+    return " ‖ ".join(filter(None, (record.text, record.text_pair)))
 
 
 def with_label(record: Record, label: Any) -> Record:

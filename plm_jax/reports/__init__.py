@@ -1,0 +1,1 @@
+"""`report.html`: what a run did, what its model predicts, and what is wrong with it."""
