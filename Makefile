@@ -23,6 +23,7 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4
 
 # Jobs of several processes, and the launch scripts. Their checks need shellcheck, slurm-wlm and munge.
@@ -47,9 +48,7 @@ parity-full: .venv-peer/installed
 	$(PEER)/pytest --quiet --capture no --full parity/test_published.py parity/test_training.py parity/test_methods.py parity/test_bart.py
 	$(PEER)/pytest --quiet --full parity/test_fine_tuned.py -k published
 
+# DATA is a folder of public data sets, which bench/table.py lists. ROWS chooses among its rows.
 bench: install .venv-peer/installed
-	for method in roberta electra gpt elmo; do $(BIN)/python bench/step.py --method $$method --peer $(PEER)/python; done
-	$(BIN)/python bench/generate.py --peer $(PEER)/python
-	$(if $(TEXT),$(BIN)/python bench/data.py '$(TEXT)',@echo 'Add TEXT=FOLDER to time preparation and input too.')
-	$(if $(TEXT),$(BIN)/python bench/scale.py '$(TEXT)')
-	$(if $(TASKS),$(BIN)/python bench/finetune.py '$(TASKS)' --peer $(PEER)/python,@echo 'Add TASKS=FOLDER to time fine-tuning too.')
+	$(PEER)/uv pip install --quiet --python $(PEER)/python --requirement bench/requirements.txt
+	$(BIN)/python bench/table.py '$(DATA)' $(ROWS) --peer $(PEER)/python

@@ -29,6 +29,12 @@ def roberta(layers, width, ids, vocabulary, **settings):
     return Loss(lambda: model(input_ids=ids, labels=labels).loss, model)
 
 
+def bert(layers, width, ids, vocabulary):
+    model = transformers.BertForPreTraining(transformers.BertConfig(**encoder_sizes(layers, width, vocabulary)))
+    labels = torch.where(torch.rand(ids.shape, device=ids.device) < 0.15, ids, -100)
+    return Loss(lambda: model(input_ids=ids, labels=labels, next_sentence_label=ids[:, 1] % 2).loss, model)
+
+
 def electra(layers, width, ids, vocabulary):
     """transformers has no joint model. This one computes the generator's logits at the masks only, as we do."""
     generator, discriminator = (
