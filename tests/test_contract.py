@@ -125,11 +125,11 @@ def test_a_packed_document_equals_itself_alone(case):
 
 def test_it_learns_a_tiny_corpus_and_resumes_exactly(overrides, tmp_path):
     """The copy is what a kill before the last save leaves. It goes on in the middle of a late epoch."""
-    overrides = overrides | {"steps": 800, "optimizer.lr": 5e-3, "eval.every": 800}
-    overrides |= {"checkpoint.every": 787, "log.every": 5}
+    steps, rate = {"choice": (600, 2e-3), "bert": (800, 5e-3)}.get(overrides["objective.name"], (600, 5e-3))
+    overrides = overrides | {"steps": steps, "optimizer.lr": rate, "checkpoint.every": steps - 13, "log.every": 5}
     unbroken = plm_jax.train("roberta", **overrides, out=tmp_path / "unbroken")
     assert logged(unbroken)[-1]["eval/loss"] < 0.45 * logged(unbroken)[0]["loss"]
     broken = shutil.copytree(unbroken, tmp_path / "broken")
-    shutil.rmtree(broken / "checkpoints/800")
-    assert RunFolder(broken).last_step() == 787
+    shutil.rmtree(broken / f"checkpoints/{steps}")
+    assert RunFolder(broken).last_step() == steps - 13
     assert_identical(plm_jax.train("roberta", **overrides, out=broken), unbroken)

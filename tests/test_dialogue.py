@@ -118,14 +118,8 @@ def test_a_folder_that_takes_in_the_test_set_is_refused(small, tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / name / "schema.json").write_text('[{"service_name": "a", "slots": []}]')
         write_jsonl(tmp_path / name / "1.jsonl", [*make_conversations(9, seed), {"messages": []}])
-    assert (
-        len(
-            experiment(small | {"data.train": tmp_path / "train", "data.held_out": 0}, "dialogue").corpus.train[
-                "examples"
-            ]
-        )
-        == 9
-    )
+    corpus = experiment(small | {"data.train": tmp_path / "train", "data.held_out": 0}, "dialogue").corpus
+    assert len(corpus.train["examples"]) == 9
     with pytest.raises(UserError, match="takes in dev"):
         experiment(small | {"data.train": tmp_path}, "dialogue")
 

@@ -52,9 +52,9 @@ def test_the_confusion_matrix_and_the_errors_are_those_of_the_model_in_use(class
 
 def test_a_pretraining_run_shows_what_it_filled_in(trained):
     parts = [part for passage in samples(trained)["passages"] for part in passage["parts"]]
-    sounds = [(expected, predicted) for _, expected, predicted in parts if expected in SOUNDS.values()]
-    assert sounds
-    assert all(expected == predicted for expected, predicted in sounds)
+    after_sounds = [marks for text, *marks in parts if text.endswith(tuple(SOUNDS.values())) and marks[0]]
+    assert len(after_sounds) > 3
+    assert all(marks == ["in", "in"] for marks in after_sounds)
     assert diagnose(histories(trained)[0]) == []
 
 

@@ -6,7 +6,6 @@ import itertools
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from os.path import commonpath
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Self
 
@@ -143,10 +142,8 @@ def prepared(
     facts = [FORMAT, kind, data.held_out, data.held_out_mb, getattr(tokenizer, "digest", tokenizer)]
     for key, source in sources:
         facts += [key, fingerprint(source, files := list_files(source))]
-        if key == "train":  # with their folders, since those often name the splits
-            paths = [str(file.path) for file in files]
-            shared = commonpath(paths).rfind("/") + 1
-            check_training_names([path[shared:].replace("/", " ") for path in paths], source.path)
+        if key == "train":
+            check_training_names([file.path for file in files], source.path)
     home = (locate(data.store).absolute() if data.store else cache_of("text")) / combined_digest(facts)
     with locked(home, lambda: say("Waiting for another job that prepares the same files.")):
         if not all((home / kind / part / RECORD).exists() for part in _PARTS):

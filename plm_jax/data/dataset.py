@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import posixpath
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
@@ -95,8 +96,9 @@ def same_input(record: Record) -> str:
 
 
 def check_training_names(files: Sequence[Path | str], source: str) -> None:
-    """A folder or a glob easily takes in the test set."""
-    names = [Path(str(file)).name.lower() for file in files]
+    """A folder or a glob easily takes in the test set. Subfolders name splits as often as files do."""
+    shared = posixpath.commonpath(paths := list(map(str, files)))
+    names = [posixpath.relpath(path, shared).lower() for path in paths]
     if any("train" in name for name in names) and (
         others := [name for name in names if _HELD_OUT_NAME.search(name) and "train" not in name]
     ):
