@@ -1,5 +1,6 @@
 """Fine-tuning and using the result. test_contract.py holds what tasks share with every objective."""
 
+import collections
 import csv
 import json
 import shutil
@@ -224,8 +225,8 @@ def test_several_labels_to_a_pair(trained, tmp_path):
 
 
 def test_the_best_checkpoint_survives_pruning_and_a_stop_and_is_used(settings, tmp_path, monkeypatch):
-    ranks = iter([1, 5, 2, 3, 4] * 2)
-    monkeypatch.setattr(Classify, "rank", lambda *_: next(ranks))
+    ranks = collections.defaultdict(iter([1, 5, 2, 3, 4]).__next__)
+    monkeypatch.setattr(Classify, "rank", lambda _, figures: ranks[figures["loss"]])
     overrides = settings("classify") | {"steps": 10, "eval.every": 2, "checkpoint.every": 1}
     whole = plm_jax.train("classify", **overrides, out=tmp_path / "whole")
     interrupt_at(monkeypatch, 5)
