@@ -42,7 +42,8 @@ def recalled(request: Request, folder: RunFolder) -> Request:
             f"{folder.path} began with {'a longer' if record.seconds else 'no'} time, and has {record.steps:,} steps. "
             f"Go on with plm train {folder.path / 'config.yaml'}, or choose another out=."
         )
-    steps = round(record.steps * config.time / record.seconds)
+    start = record.parent["step"] if record.config.branch and record.parent else 0
+    steps = start + round((record.steps - start) * config.time / record.seconds)
     chosen = _with_shape(request, record.config.model.size, record.config.batch_size)
     return dataclasses.replace(request, config=_of_length(chosen, steps), typed=request.typed | {"steps"})
 
@@ -124,6 +125,8 @@ def _trial(experiment: Experiment) -> tuple[float, float]:
     for phase in phases:
         state, seconds = _step_seconds(trainer, state, phase)
         total += seconds * len(phase.steps) / experiment.steps
+    if experiment.steps > experiment.config.eval.every:  # then its compiling must not count for each
+        phases[-1].evaluate(state["params"])
     began = time.monotonic()
     phases[-1].evaluate(state["params"])
     return total, time.monotonic() - began

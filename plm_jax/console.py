@@ -21,6 +21,15 @@ def say(message: str) -> None:
 
 
 @contextlib.contextmanager
+def optional(what: str) -> Iterator[None]:
+    """For extras, whose failure must not cost a run."""
+    try:
+        yield
+    except Exception as error:
+        say(f"{what} could not be made ({type(error).__name__}: {error}). The run is not affected.")
+
+
+@contextlib.contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yields `advance(done, note)`. A terminal gets a bar; a log file gets a line now and then."""
     columns = TextColumn(title), BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")

@@ -11,7 +11,7 @@ from plm_jax import budget, hardware, hosts
 from plm_jax.bucket import locate
 from plm_jax.checkpoint import Saver, restore
 from plm_jax.config import Request
-from plm_jax.console import say
+from plm_jax.console import optional, say
 from plm_jax.data.columns import Columns
 from plm_jax.data.dataset import Dataset
 from plm_jax.data.prepare import ArrayTask
@@ -57,6 +57,7 @@ def train(request: Request, columns: Columns | None = None) -> Path:
         hosts.require_same(facts, "Give all hosts the same files.")
         if start == steps:
             say(f"{folder.path} has finished its {steps:,} steps. Give more steps to extend it.")
+            hosts.on_lead(lambda: None if (folder.path / REPORT).exists() else _report(folder, check_claim))
             return folder.path
 
         trainer, phases = lay_out(experiment)
@@ -70,24 +71,24 @@ def train(request: Request, columns: Columns | None = None) -> Path:
     return folder.path
 
 
-@contextlib.contextmanager
-def _reporting(folder: RunFolder, check_claim: Callable[[], None]) -> Iterator[None]:
-    """A run that was stopped or that diverged gets its report too."""
-
-    def write() -> None:
+def _report(folder: RunFolder, check_claim: Callable[[], None]) -> None:
+    with optional("The report"):
         check_claim()
         write_page([history := History.of(folder, folder.path.absolute().name)], folder.path / REPORT)
         for finding in diagnose(history):
             say(f"{finding.title}. {finding.advice}")
 
+
+@contextlib.contextmanager
+def _reporting(folder: RunFolder, check_claim: Callable[[], None]) -> Iterator[None]:
+    """A run that stops early gets its report too, unless other hosts are waiting to leave."""
     try:
         yield
     except (KeyboardInterrupt, TrainingError) as error:
-        if hosts.is_lead() and not isinstance(error, OutageError):
-            with contextlib.suppress(OSError, TrainingError):  # the first failure is the one to tell
-                write()
+        if hosts.count() == 1 and not isinstance(error, OutageError):
+            _report(folder, check_claim)
         raise
-    hosts.on_lead(write)
+    hosts.on_lead(lambda: _report(folder, check_claim))
 
 
 def _run(

@@ -39,6 +39,12 @@ def train(request: Request) -> Path:
         say(f"Seed {seed}, run {len(figures) + 1} of {config.seeds}")
         own = config.model_copy(update={"out": str(out / name), "seed": seed % 2**32, "seeds": 1})
         folder = RunFolder(run.train(dataclasses.replace(request, config=own)))
+        if config.time:  # seeds can be compared only at one length and size
+            chosen = folder.record().config
+            config = config.model_copy(
+                update={key: getattr(chosen, key) for key in ("time", "steps", "model", "batch_size")}
+            )
+            request = dataclasses.replace(request, typed=request.typed | {"steps"})
         step = folder.best_step() or folder.last_step()
         figures[name], score = held_out_figures(folder.path, step), saved_score(folder.checkpoints / str(step))
         scores[name] = -figures[name].get("loss", 0) if score is None else score

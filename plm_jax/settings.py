@@ -242,7 +242,7 @@ class Config(Settings):
     @classmethod
     def _in_seconds(cls, value: Any) -> float | None:
         if value is None or isinstance(value, datetime.timedelta):
-            return value and value.total_seconds()
+            return None if value is None else value.total_seconds()
         if not re.fullmatch(rf"(?:{_SPAN})+", text := str(value).lower().replace(" ", "")):
             raise ValueError("give a time with its unit, such as 90s, 20m, 1h30m or 2d")
         return sum(float(count) * _SECONDS[unit[0]] for count, unit in re.findall(_SPAN, text))

@@ -78,6 +78,19 @@ def test_the_steps_are_chosen_once_and_the_run_is_that_of_so_many_steps(timed, s
     assert RunFolder(plm_jax.train("fast", **timed | {"time": "80s"}, out=run)).last_step() == 50
 
 
+def test_more_time_extends_only_a_branchs_own_steps(timed, trained, tmp_path):
+    for time, steps in ("40s", 425), ("80s", 450):
+        run = plm_jax.train("fast", **timed | {"time": time, "model.dropout": 0}, branch=trained, out=tmp_path / "run")
+        assert RunFolder(run).last_step() == steps
+
+
+def test_the_first_seed_sets_the_steps_of_all(timed, tmp_path, monkeypatch):
+    trials = iter([(1, 1), (2, 1)])
+    monkeypatch.setattr(budget, "_trial", lambda _: next(trials))
+    out = plm_jax.train("fast", **timed, seeds=2, out=tmp_path / "run")
+    assert RunFolder(out / "seed-0").last_step() == RunFolder(out / "seed-1").last_step() == 37
+
+
 def test_too_short_a_time_is_refused_and_leaves_nothing(timed, tmp_path):
     with pytest.raises(UserError, match="Give more time"):
         plm_jax.train("fast", **timed | {"time": "15s"}, out=tmp_path / "run")

@@ -12,6 +12,7 @@ import pytest
 
 import plm_jax
 from plm_jax import UserError
+from plm_jax.reports.charts import charts
 from plm_jax.reports.diagnosis import diagnose
 from plm_jax.reports.history import histories
 
@@ -65,7 +66,7 @@ def test_in_a_browser_users_text_stays_text(classifier, trained, tmp_path):
     options = [*BROWSER.split(), "--disable-component-update", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
     options += ["--no-sandbox"] * (os.geteuid() == 0)
     dom = subprocess.run(["chromium", *options, page.as_uri()], capture_output=True, text=True, check=True).stdout
-    assert not re.search("<(img|i|b>cat|script>document)\\b", dom)
+    assert not re.search("<(img|i|b>cat|script)\\b", dom)
     assert MARKUP.replace("<", "&lt;").replace(">", "&gt;") in dom
     assert dom.count("<svg") == dom.count("<figure>") >= 6
 
@@ -99,6 +100,22 @@ def test_a_stopped_run_has_a_report_that_says_it_is_stuck(small, tmp_path, monke
     assert "Stuck at the unigram loss" in page
 
 
+def test_a_fault_in_the_samples_or_the_page_costs_no_run(small, tmp_path, monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.setattr("plm_jax.reports.samples.token_scores", None)
+        broken.setattr("plm_jax.run.write_page", None)
+        run = plm_jax.train("fast", **small, out=tmp_path / "run")
+    assert (run / "checkpoints/6").exists()
+    assert not (run / "report.html").exists()
+    assert (plm_jax.train("fast", **small, out=run) / "report.html").exists()
+
+
+def test_flat_and_unbounded_curves_are_drawn(trained):
+    curves = {"lr": [0.2] * 401, "loss": [1e300, float("inf"), 3, 2], "perplexity": [float("nan")] * 2}
+    run = dataclasses.replace(histories(trained)[0], curves={key: list(enumerate(own)) for key, own in curves.items()})
+    assert [title for title, _ in charts([run])] == ["loss", "perplexity", "learning rate"]
+
+
 FALLING = [5 - 0.1 * step for step in range(30)]
 
 
@@ -111,7 +128,7 @@ FALLING = [5 - 0.1 * step for step in range(30)]
         ({"loss": FALLING, "eval/loss": FALLING[:15] + FALLING[14::-1]}, {}, ["Overfitting"]),
         ({"loss": FALLING, "eval/loss": FALLING[:15] + FALLING[14::-1]}, {"best_step": 30}, []),
         ({"input_wait": [0.5] * 30}, {}, ["Starved of input"]),
-        ({"eval/mlm": [99]}, {}, ["Stuck at the unigram loss"]),
+        ({"eval/mlm": [99], "eval/loss": [99]}, {}, ["Stuck at the unigram loss"]),
         (
             {},
             {"samples": {"confusion": {"counts": [[8, 0], [2, 0]], "right": 8, "merged": 0}}},

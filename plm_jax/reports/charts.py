@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -12,7 +13,7 @@ from pygal.style import Style
 from plm_jax.reports.history import Curve, History
 
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"  # Okabe and Ito's
-_POINTS = 200
+_POINTS, _LARGEST = 200, 1e15
 _TITLES = {"lr": "learning rate", "grad_norm": "gradient norm", "tokens_per_second": "tokens a second"}
 _TITLES |= {"input_wait": "share of time waiting for input"}
 _LOOK = {"background": "transparent", "plot_background": "transparent", "font_family": "system-ui, sans-serif"}
@@ -30,10 +31,10 @@ def charts(runs: Sequence[History]) -> Iterator[tuple[str, Markup]]:
 
 def _chart(runs: Sequence[History], figure: str) -> Markup:
     lines = [
-        (colour, _thinned(curve), bool(prefix))
+        (colour, curve, bool(prefix))
         for run, colour in zip(runs, itertools.cycle(COLOURS))
         for prefix in ("", "eval/")
-        if (curve := run.curves.get(prefix + figure))
+        if (curve := _thinned(run.curves.get(prefix + figure, [])))
     ]
     style = Style(**_LOOK, colors=[colour for colour, _, _ in lines])
     style.label_font_size = style.major_label_font_size = 13
@@ -42,7 +43,8 @@ def _chart(runs: Sequence[History], figure: str) -> Markup:
     for _, points, held_out in lines:
         stroke = {"width": 2, "dasharray": "4, 4"} if held_out else {"width": 2}
         chart.add("", points, show_dots=held_out or len(points) == 1, dots_size=3.5, stroke_style=stroke)
-    return Markup(chart.render(is_unicode=True))  # it holds numbers, and no one's text
+    svg = re.sub("<script.*?</script>", "", chart.render(is_unicode=True))  # for tooltips, which we do not load
+    return Markup(svg)  # it holds numbers, and no one's text
 
 
 def _number(value: float) -> str:
@@ -50,5 +52,7 @@ def _number(value: float) -> str:
 
 
 def _thinned(curve: Curve) -> Curve:
-    groups = itertools.batched(curve, math.ceil(len(curve) / _POINTS))
-    return [(group[-1][0], statistics.fmean(value for _, value in group)) for group in groups]
+    """Rounded, since pygal never finds a scale for values that differ in their last bit alone."""
+    curve = [(step, value) for step, value in curve if abs(value) < _LARGEST]
+    groups = itertools.batched(curve, math.ceil(len(curve) / _POINTS) or 1)
+    return [(group[-1][0], float(f"{statistics.fmean(value for _, value in group):.5g}")) for group in groups]

@@ -40,10 +40,15 @@ class History:
         return max((curve[-1][0] for curve in self.curves.values()), default=0)
 
     @property
+    def evaluated_step(self) -> int | None:
+        """That of the best checkpoint if there is one, and otherwise of the last evaluation."""
+        return self.best_step or max((step for step, _ in self.curves.get("eval/loss", ())), default=None)
+
+    @property
     def held_out(self) -> dict[str, float]:
-        """Of the checkpoint that the folder stands for."""
         curves = {name.removeprefix("eval/"): own for name, own in self.curves.items() if name.startswith("eval/")}
-        return {name: dict(own).get(self.best_step or -1, own[-1][1]) for name, own in curves.items()}
+        step = self.evaluated_step
+        return {name: value for name, own in curves.items() for at, value in own if at == step}
 
     def ancestry(self) -> Iterator[dict[str, Any]]:
         parent = self.record.parent

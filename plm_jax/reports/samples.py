@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from plm_jax import hosts
 from plm_jax.checkpoint import saved_score
+from plm_jax.console import optional
 from plm_jax.data.corpus import Corpus
 from plm_jax.data.dataset import Dataset
 from plm_jax.data.tokenizer import Tokenizer
@@ -41,11 +42,13 @@ def with_samples(experiment: Experiment, phases: list[Phase], mesh: Mesh, folder
             score = experiment.objective.rank(figures)
             if math.isfinite(figures.get("loss", math.nan)) and (score is None or best is None or score >= best):
                 best = score
-                if isinstance(phase.evaluate, TaskEvaluator):
-                    samples = _errors(phase.evaluate)
-                else:
-                    samples = {"passages": list(_passages(experiment, params, mesh))}
-                hosts.on_lead(lambda: write_record(folder.path / SAMPLES, samples))
+                with optional("The report's samples"):
+                    if isinstance(phase.evaluate, TaskEvaluator):
+                        samples = _errors(phase.evaluate)
+                    else:
+                        samples = {"passages": list(_passages(experiment, params, mesh))}
+                    if hosts.is_lead():
+                        write_record(folder.path / SAMPLES, samples)
             return figures
 
         return dataclasses.replace(phase, evaluate=evaluate)
@@ -102,7 +105,8 @@ def _filled(objective: Objective, params: Any, mesh: Mesh, tokenizer: Tokenizer,
     guesses = token_scores(objective, params, mesh, shown, places + 1).argmax(axis=1).tolist()
     for after, place, guess in zip([-1, *places], places, guesses, strict=False):
         expected, predicted = (tokenizer.decode([index]).strip() for index in (ids[place], guess))
-        yield tokenizer.decode(ids[after + 1 : place]), expected, predicted
+        is_lookalike = expected == predicted and guess != ids[place]  # as are the bytes of a character
+        yield tokenizer.decode(ids[after + 1 : place]), expected, predicted + f" (id {guess})" * is_lookalike
     yield tokenizer.decode(ids[places[-1] + 1 :]), None, None
 
 
