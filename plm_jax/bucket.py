@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import shutil
+import tempfile
 import typing
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -74,7 +75,18 @@ def is_remote(path: Any) -> bool:
 def for_orbax(path: Any) -> str:
     if is_remote(path) and path.protocol != "gs":
         return path.fs.local_path(path.path)
-    return str(path.absolute())
+    path = path.absolute()
+    # Orbax lists folders by patterns that hold their own paths. Below a `[` it finds nothing, and saves no index.
+    if bracketed := next((own for own in path.parents if "[" in own.name), None):
+        return str(Path(_linked(bracketed).name, "link", path.relative_to(bracketed)))
+    return str(path)
+
+
+@functools.cache
+def _linked(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    scratch = tempfile.TemporaryDirectory()
+    Path(scratch.name, "link").symlink_to(folder)
+    return scratch
 
 
 def read_range(path: Any, start: int, end: int) -> bytes:

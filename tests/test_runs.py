@@ -238,6 +238,14 @@ def test_a_failed_background_save_fails_the_run(train, monkeypatch):
         train()
 
 
+def test_a_folder_may_have_any_name_and_may_move(small, tmp_path):
+    run = plm_jax.train("fast", **small | {"steps": 2}, out=tmp_path / "我的 \"it's\" [1]*" / "lr[2]")
+    moved = run.rename(run.with_name("{a,b} [x]?"))
+    assert RunFolder(plm_jax.train("fast", **small | {"steps": 3}, out=moved)).last_step() == 3
+    figures = plm_jax.load(moved, hardware={"precision": "float32"}).evaluate()
+    assert figures["loss"] == pytest.approx(logged(moved)[-1]["eval/loss"], rel=1e-5)
+
+
 def test_damaged_checkpoints_and_newer_formats_are_explained(plain, tmp_path):
     run = shutil.copytree(plain, tmp_path / "run")
     for path in (run / "checkpoints").rglob("d/*"):
