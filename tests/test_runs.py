@@ -239,7 +239,7 @@ def test_a_failed_background_save_fails_the_run(train, monkeypatch):
 
 
 def test_a_folder_may_have_any_name_and_may_move(small, tmp_path):
-    run = plm_jax.train("fast", **small | {"steps": 2}, out=tmp_path / "我的 \"it's\" [1]*" / "lr[2]")
+    run = plm_jax.train("fast", **small | {"steps": 2}, out=tmp_path / '我的 "it\'s" [1]*' / "lr[2]")
     moved = run.rename(run.with_name("{a,b} [x]?"))
     assert RunFolder(plm_jax.train("fast", **small | {"steps": 3}, out=moved)).last_step() == 3
     figures = plm_jax.load(moved, hardware={"precision": "float32"}).evaluate()
