@@ -43,7 +43,7 @@ COVERED |= {
 }
 CASES = [(name, style) for name in objectives() for style in ("classic", "modern") if (name, style) not in COVERED]
 CASES += [("elmo", "elmo"), ("choice", "gpt2")]
-SLOW_LEARNERS = {"bert": 700, "structbert": 700, "electra": 700, "choice": 600, "kepler": 500, "mlm": 500}  # steps
+SLOW_LEARNERS = dict.fromkeys(("mlm", "bert", "structbert", "electra", "kepler", "choice", "classify"), 800)  # steps
 OWN_FILES = {"kepler": write_graph, "uniter": write_scenes, "km-bart": write_scenes}
 OWN_FILES["dialogue"] = lambda folder: {"data.train": write_jsonl(folder / "chats.jsonl", make_conversations(600))}
 
@@ -127,7 +127,7 @@ def test_a_packed_document_equals_itself_alone(case):
 def test_it_learns_a_tiny_corpus_and_resumes_exactly(overrides, tmp_path):
     """The copy is what a kill before the last save leaves. It goes on in the middle of a late epoch."""
     name = overrides["objective.name"]
-    steps, rate = SLOW_LEARNERS.get(name, 300), 2e-3 if name == "choice" else 5e-3
+    steps, rate = SLOW_LEARNERS.get(name, 300), 2e-3 if name in ("choice", "classify") else 5e-3
     overrides = overrides | {"steps": steps, "optimizer.lr": rate, "checkpoint.every": steps - 13, "log.every": 5}
     unbroken = plm_jax.train("roberta", **overrides, out=tmp_path / "unbroken")
     assert logged(unbroken)[-1]["eval/loss"] < 0.45 * logged(unbroken)[0]["loss"]
