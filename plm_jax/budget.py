@@ -66,9 +66,9 @@ def shaped(
         return abs(math.log(useful / arch.layer_weights / _TOKENS_PER_WEIGHT))
 
     def architecture(size: str) -> Architecture:
-        model = _with_shape(request, size, config.batch_size).model
         if config.init or config.branch:
             return objective.arch
+        model = _with_shape(request, size, config.batch_size).model
         return Architecture.of(model, objective.arch.vocab_size, config.seq_len)
 
     ladder = {size: architecture(size) for size in SIZES}

@@ -32,7 +32,7 @@ from plm_jax.settings import Config
 from plm_jax.sharding import make_mesh, put_batch
 from plm_jax.step import Trainer
 from plm_jax.tasks.setup import fitted_settings, open_dataset, with_defaults
-from plm_jax.tasks.task import Task, describe
+from plm_jax.tasks.task import Task, count_truncated, describe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,8 +138,7 @@ def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, a
     streams = task.streams(train, config.seq_len, config.batch_size, train=True)
     config = with_defaults(config, request.origins, arch, streams["examples"].mix.epoch)
     config = config.model_copy(update={"objective": config.objective | settings.model_dump(mode="json")})
-    truncated = sum(any(piece.truncated for piece in own) for own in train) / len(train)
-    return Experiment(config, origin, dataset, arch, task, [streams], truncated)
+    return Experiment(config, origin, dataset, arch, task, [streams], count_truncated(train) / len(train))
 
 
 def lay_out(experiment: Experiment, mesh: Mesh | None = None) -> tuple[Trainer, list[Phase]]:

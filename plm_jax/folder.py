@@ -106,14 +106,8 @@ class RunFolder:
         write_bytes(self.path / "config.yaml", dump_config(record.config).encode())
         if self.last_step():
             return
-        for stale in (
-            *FILE_NAMES,
-            _CARRIED,
-            HELD_OUT,
-            KEPT,
-            SAMPLES,
-            "general",
-        ):  # of an earlier start that saved nothing
+        # An earlier start that saved nothing may have left these.
+        for stale in *FILE_NAMES, _CARRIED, HELD_OUT, KEPT, SAMPLES, "general":
             remove(self.path / stale)
         corpus.tokenizer.save(self.path)
         corpus.save_held_out(self.path)

@@ -24,7 +24,7 @@ from plm_jax.settings import Config
 from plm_jax.sharding import Peers, on_each_device, put_batch
 from plm_jax.step import micro_batch
 from plm_jax.tasks.pieces import Piece, layout_like
-from plm_jax.tasks.task import Comparison, Prediction, Task
+from plm_jax.tasks.task import Comparison, Prediction, Task, count_truncated
 
 _CHUNK = 4096  # records that are in memory at once
 _SHORT = 64, 128  # tokens; a few long texts must not make every row long
@@ -58,7 +58,7 @@ class Inference:
                 encoded = self.encode(chunk)
                 outputs, _ = self.run(params, encoded, lambda share: advance(done + int(share * len(chunk)), ""))  # noqa: B023
                 yield from zip(chunk, self.task.predict(chunk, encoded, outputs), strict=True)
-                truncated += sum(any(piece.truncated for piece in own) for own in encoded)
+                truncated += count_truncated(encoded)
                 done += len(chunk)
         if truncated:
             say(f"{truncated:,} of {done:,} records were truncated to seq_len={self._config.seq_len}.")

@@ -131,6 +131,7 @@ def test_it_learns_a_tiny_corpus_and_resumes_exactly(overrides, tmp_path):
     overrides = overrides | {"steps": steps, "optimizer.lr": rate, "checkpoint.every": steps - 13, "log.every": 5}
     unbroken = plm_jax.train("roberta", **overrides, out=tmp_path / "unbroken")
     assert logged(unbroken)[-1]["eval/loss"] < 0.45 * logged(unbroken)[0]["loss"]
+    assert experiment(overrides, "roberta").epochs_per_step * (steps - 13) > 1  # the stop comes after the first epoch
     broken = shutil.copytree(unbroken, tmp_path / "broken")
     shutil.rmtree(broken / f"checkpoints/{steps}")
     assert RunFolder(broken).last_step() == steps - 13

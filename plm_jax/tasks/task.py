@@ -264,9 +264,13 @@ def columns_as_rows(fields: DeviceFields) -> DeviceFields:
     return {name: jax.lax.collapse(array.swapaxes(1, 2), 0, 2) for name, array in own.items()}
 
 
+def count_truncated(encoded: list[list[Piece]]) -> int:
+    return sum(any(piece.truncated for piece in own) for own in encoded)
+
+
 def describe(task: Task, encoded: list[list[Piece]], seq_len: int) -> str:
     counts = {
-        f"truncated to seq_len={seq_len}": sum(any(piece.truncated for piece in own) for own in encoded),
+        f"truncated to seq_len={seq_len}": count_truncated(encoded),
         "split into windows": sum(len(own) > 1 for own in encoded) or None,
         f"not learned from, as {task.unusable}": sum(not own[0].usable for own in encoded) or None,
     }
