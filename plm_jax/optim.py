@@ -79,7 +79,7 @@ def orthogonalize(update: Float[Array, "in out"], dtype: str) -> Float[Array, "i
     x = (update / (jnp.linalg.norm(update) + 1e-12)).astype(dtype)
 
     def iterate(_: int, x: Array) -> Array:
-        gram = x.T @ x if tall else x @ x.T
+        gram = jnp.einsum("ki,kj->ij" if tall else "ik,jk->ij", x, x)  # a CPU would multiply `x.T` in float32
         factor = b * gram + c * (gram @ gram)
         return a * x + (x @ factor if tall else factor @ x)
 

@@ -75,8 +75,14 @@ def _plain(
     query: Heads, key: Cached, value: Cached, visible: Array, rate: float = 0, seeds: Array | None = None
 ) -> Heads:
     query = (query * query.shape[-1] ** -0.5).transpose(0, 2, 1, 3)
-    scores = jnp.einsum("bnqh,bnkh->bnqk", query, key).astype(jnp.float32)
+    scores = _by_head("xqh,xkh->xqk", query, key).astype(jnp.float32)
     weights = jax.nn.softmax(jnp.where(visible[:, None], scores, jnp.finfo(jnp.float32).min))
     if seeds is not None:
         weights = dropout(weights, rate, fold(seeds[:, None], jnp.arange(query.shape[1])[:, None]), "weights")
-    return jnp.einsum("bnqk,bnkh->bnqh", weights.astype(value.dtype), value).transpose(0, 2, 1, 3)
+    return _by_head("xqk,xkh->xqh", weights.astype(value.dtype), value).transpose(0, 2, 1, 3)
+
+
+def _by_head(formula: str, first: Float[Array, "B N ..."], second: Float[Array, "B N ..."]) -> Float[Array, "B N ..."]:
+    """Rows and heads become one axis: XLA's CPU backend widens a product of transposed bfloat16 arrays to float32."""
+    product = jnp.einsum(formula, jax.lax.collapse(first, 0, 2), jax.lax.collapse(second, 0, 2))
+    return product.reshape(*first.shape[:2], *product.shape[1:])

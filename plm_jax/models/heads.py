@@ -1,13 +1,16 @@
 """Output layers that several objectives share."""
 
+from typing import NamedTuple
+
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from plm_jax.models.architecture import Architecture
 from plm_jax.models.layers import Dense, gelu
-from plm_jax.models.softmax import logits_of
-from plm_jax.models.transformer import Compute, Ids, Vectors, norm
+from plm_jax.models.softmax import logits_of, summed_cross_entropy
+from plm_jax.models.transformer import Compute, Ids, Vectors, members, norm
 
 
 def _transformed(x: Array, width: int, arch: Architecture, compute: Compute) -> Array:
@@ -15,9 +18,9 @@ def _transformed(x: Array, width: int, arch: Architecture, compute: Compute) -> 
 
 
 def segment_means(x: Vectors, segments: Ids, count: int) -> Float[Array, "B count D"]:
-    members = (segments[:, None] == jnp.arange(1, count + 1)[:, None]).astype(x.dtype)
-    sums = jnp.einsum("bkl,bld->bkd", members, x, preferred_element_type=jnp.float32)
-    return (sums / members.sum(axis=-1, keepdims=True, dtype=jnp.float32).clip(1)).astype(x.dtype)
+    own = members(segments, count).astype(x.dtype)
+    sums = jnp.einsum("bkl,bld->bkd", own, x, preferred_element_type=jnp.float32)
+    return (sums / own.sum(axis=-1, keepdims=True, dtype=jnp.float32).clip(1)).astype(x.dtype)
 
 
 class Transform(nn.Module):
@@ -31,6 +34,23 @@ class Transform(nn.Module):
         return _transformed(x, self.arch.width, self.arch, self.compute)
 
 
+class TokenScores(NamedTuple):
+    """Logits that are not yet multiplied out, since a loss never needs all of them at once."""
+
+    hidden: Float[Array, "B K D"]
+    words: Float[Array, "V D"]
+    bias: Float[Array, " V"]
+
+    def logits(self) -> Float[Array, "B K V"]:
+        return logits_of(jax.lax.collapse(self.hidden, 0, -1), self.words, self.bias).reshape(
+            *self.hidden.shape[:-1], -1
+        )
+
+    def summed_loss(self, targets: Int[Array, "B K"], used: Bool[Array, "B K"]) -> Float[Array, ""]:
+        hidden, weights = jax.lax.collapse(self.hidden, 0, -1), used.ravel().astype(jnp.float32)
+        return summed_cross_entropy(hidden, self.words, self.bias, targets.ravel(), weights)
+
+
 class TokenHead(nn.Module):
     """Dense, GELU and norm, then the word table itself with a bias of its own."""
 
@@ -38,10 +58,9 @@ class TokenHead(nn.Module):
     compute: Compute
 
     @nn.compact
-    def __call__(self, x: Float[Array, "B K D"], words: Float[Array, "V D"]) -> Float[Array, "B K V"]:
+    def __call__(self, x: Float[Array, "B K D"], words: Float[Array, "V D"]) -> TokenScores:
         hidden = _transformed(x, words.shape[1], self.arch, self.compute)
-        bias = self.param("bias", nn.initializers.zeros, (words.shape[0],))
-        return logits_of(hidden.reshape(-1, words.shape[1]), words, bias).reshape(*x.shape[:-1], -1)
+        return TokenScores(hidden, words, self.param("bias", nn.initializers.zeros, (words.shape[0],)))
 
 
 class DiscriminatorHead(nn.Module):

@@ -32,11 +32,12 @@ _SHAPE = "layers", "width", "heads", "mlp_width"
 
 
 class ElectraSettings(RobertaSettings):
-    mask_share: Share = 0.85
-    random_share: Share = 0
-    discriminator_weight: pydantic.PositiveFloat = 50
+    mask_share: Share = 0.85  # the share of the chosen tokens that is masked
+    random_share: Share = 0  # the share that is replaced at random; the rest stay
+    discriminator_weight: pydantic.PositiveFloat = 50  # of its loss
     generator_share: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.25  # of the discriminator's width
-    generator: str | None = None  # a model to start it from
+    generator: str | None = None  # with `init`: a model to start it from
+    # or its layers, width, heads and MLP width
     generator_shape: (
         tuple[pydantic.PositiveInt, pydantic.PositiveInt, pydantic.PositiveInt, pydantic.PositiveInt] | None
     ) = None
@@ -113,7 +114,7 @@ class Electra(Roberta):
     ) -> Float[Array, "B K V"]:
         shared = self.backbone.embeddings
         vectors = self.generator(ids, segments, types=types, seeds=seeds, picked=picked, embeddings=shared)
-        return self.generator_head(vectors, shared.words.embedding)
+        return self.generator_head(vectors, shared.words.embedding).logits()
 
     def replace(self, ids: Ids, masked: Masked, logits: Array, examples: Examples) -> Ids:
         """The original text, with a sample at each chosen place. A special token or a spare row is never drawn."""

@@ -24,10 +24,10 @@ from plm_jax.settings import Settings, Share
 
 
 class MaskSettings(Settings):
-    mask_rate: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.15
-    mask_share: Share = 0.8
-    random_share: Share = 0.1
-    whole_word: bool = False
+    mask_rate: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.15  # the share of tokens to predict
+    mask_share: Share = 0.8  # the share of those that is masked
+    random_share: Share = 0.1  # the share that is replaced at random; the rest stay
+    whole_word: bool = False  # chooses whole words
 
     @pydantic.model_validator(mode="after")
     def _shares(self) -> Self:
@@ -109,10 +109,11 @@ class MaskedTokens(Objective):
         )
 
     def token_terms(self, vectors: Float[Array, "B K D"], masked: Masked, *, train: bool, name: str = "mlm") -> Terms:
-        return masked_terms(
-            self.token_head(vectors, self.backbone.embeddings.words.embedding), masked, train=train, name=name
-        )
+        scores = self.token_head(vectors, self.backbone.embeddings.words.embedding)
+        if train:
+            return {name: Term(scores.summed_loss(masked.targets, masked.used), masked.used.sum(dtype=np.float32))}
+        return masked_terms(scores.logits(), masked, train=train, name=name)
 
     def token_logits(self, ids: Ids, segments: Ids, picked: Picked, types: Ids | None = None) -> Float[Array, "B K V"]:
         vectors = self.backbone(ids, segments, types=types, picked=picked)
-        return self.token_head(vectors, self.backbone.embeddings.words.embedding)
+        return self.token_head(vectors, self.backbone.embeddings.words.embedding).logits()
