@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import errno
 import gc
 import json
 import os
@@ -15,8 +16,11 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import plm_jax
-from plm_jax import heap
 from plm_jax.errors import OutageError, TrainingError, UserError
+
+_NO_ROOM = "\nMake room, and run the same command again. PLM_CACHE moves the cache, and data.store the prepared text."
+_NO_RIGHT = "\nCheck its permissions. To build on a read-only run, give it as init= or branch=, with a new out=."
+_ADVICE = {errno.ENOSPC: _NO_ROOM, errno.EDQUOT: _NO_ROOM, errno.EROFS: _NO_RIGHT, errno.EACCES: _NO_RIGHT}
 
 app = typer.Typer(
     help="Pre-train and fine-tune language models, and use them.",
@@ -217,10 +221,9 @@ def _parsed(overrides: list[str] | None, *options: str) -> dict[str, Any]:
 @contextlib.contextmanager
 def _job() -> Iterator[bool]:
     """Every host computes. It yields whether this one is to write the results."""
-    heap.keep_freed_memory()
-    from plm_jax import hosts
+    with plm_jax._job():
+        from plm_jax import hosts
 
-    with hosts.together():
         yield hosts.is_lead()
 
 
@@ -242,7 +245,10 @@ def main() -> None:
     except UserError as error:
         _exit(2, f"error: {error}")
     except (TrainingError, OSError) as error:
-        _exit(75 if isinstance(error, OutageError) else 1, f"error: {error}")  # sysexits.h: worth another try
+        advice = _ADVICE.get(getattr(error, "errno", 0), "")
+        _exit(75 if isinstance(error, OutageError) else 1, f"error: {error}{advice}")  # sysexits.h: worth another try
+    except MemoryError:
+        _exit(1, "error: the host ran out of memory. Lower batch_size or seq_len.")
     except Exception:
         traceback.print_exc()
         _exit(1)

@@ -22,6 +22,7 @@ _WHOLE_VALUES = {f"data.{key}" for key in (*SOURCE_KEYS, "bank", "test")}
 # Setting a key unsets the inherited ones beside it.
 _ALTERNATIVES: dict[str, tuple[str, ...]] = {key: own for own in (LENGTH_KEYS, ("init", "branch")) for key in own}
 _ALTERNATIVES["optimizer.lr"] = ("optimizer.lr_batch_size",)
+_TOO_DEEP = "this value is nested more deeply than any setting."
 _REQUIRED = "???"
 _NULLS = ("", "~", "null", "none")
 
@@ -125,6 +126,8 @@ def _compose(text: str | bytes, origin: str) -> yaml.Node | None:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{origin}, line {line}: not valid YAML: {error.problem}.") from None
+    except RecursionError:
+        raise UserError(f"{origin[:200]}: {_TOO_DEEP}") from None
     except yaml.YAMLError:
         raise UserError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
 
@@ -142,7 +145,7 @@ def _walk(node: yaml.Node | None, path: Path, prefix: str) -> Iterator[tuple[str
 
 def _value(node: yaml.Node | None, origin: str, depth: int = 0) -> Any:
     if depth > 3:
-        raise UserError(f"{origin}: this value is nested more deeply than any setting.")
+        raise UserError(f"{origin}: {_TOO_DEEP}")
     if isinstance(node, yaml.MappingNode):
         return {str(name.value): _value(value, origin, depth + 1) for name, value in node.value}
     if isinstance(node, yaml.SequenceNode):

@@ -31,7 +31,7 @@ from plm_jax.origin import Origin, settle
 from plm_jax.settings import Config
 from plm_jax.sharding import make_mesh, put_batch
 from plm_jax.step import Trainer
-from plm_jax.tasks.setup import fitted_settings, open_dataset, with_defaults
+from plm_jax.tasks.setup import fitted_settings, open_dataset, with_chosen_share, with_defaults
 from plm_jax.tasks.task import Task, count_truncated, describe
 
 
@@ -119,8 +119,7 @@ def set_up_task(request: Request, origin: Origin | None, tokenizer: Tokenizer, a
     config = request.config
     kind, settings = resolve(config.objective)
     assert issubclass(kind, Task)
-    if "data.held_out" in request.typed and "data.held_out_mb" not in request.typed:  # a chosen share has no limit
-        config = config.model_copy(update={"data": config.data.model_copy(update={"held_out_mb": 1e6})})
+    config = config.model_copy(update={"data": with_chosen_share(config.data, request.typed)})
     dataset = open_dataset(kind, settings, config, tokenizer)
     say(dataset.describe())
     earlier = origin.model.config.objective if origin else {}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import safetensors.numpy
 
 from plm_jax.console import say
 from plm_jax.errors import UserError
-from plm_jax.files import atomically
+from plm_jax.files import atomically, require_new
 from plm_jax.hub.configs import model_type, write_config
 from plm_jax.hub.download import WEIGHTS
 from plm_jax.hub.elmo import export_elmo
@@ -33,8 +32,7 @@ _PIPELINES = {
 
 
 def export(model: Saved, objective: Objective, seq_len: int, target: Path) -> None:
-    if target.is_file() or any(target.glob("*")):
-        raise UserError(f"{target} exists and is not empty. Name a new folder.")
+    require_new(target)
     is_task = isinstance(objective, Task)
     if is_task and model.arch.network != "an encoder":
         raise UserError(
@@ -73,11 +71,10 @@ def _write(model: Saved, objective: Objective, weights: Weights, seq_len: int, f
     if isinstance(objective, Task) and not ending:
         files |= write_pooling(model.pooling()[0] or {"pooling": "mean", "normalize": True}, model.arch.width, seq_len)
     folder.mkdir()
-    safetensors.numpy.save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+    files[WEIGHTS] = safetensors.numpy.save(tensors, metadata={"format": "pt"})
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
-    shutil.copymode(folder / "config.json", folder / WEIGHTS)  # safetensors lets only the owner read
 
 
 def _card(model: Saved, kind: str, parameters: int) -> str:

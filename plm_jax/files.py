@@ -40,8 +40,17 @@ def atomically(target: Path) -> Iterator[Path]:
         yield scratch / target.name
         if not any(target.glob("*")):  # the worker of a killed job may have finished the same folder meanwhile
             (scratch / target.name).replace(target)
+    except OSError as error:
+        if error.errno and not error.filename:  # a failed write does not say which disk is full
+            error.filename = str(target)
+        raise
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def require_new(folder: Path) -> None:
+    if folder.is_file() or any(folder.glob("*")):
+        raise UserError(f"{folder} exists and is not empty. Name a new folder.")
 
 
 def fetched(path: Path) -> Path:
@@ -70,7 +79,7 @@ def read_record(path: Path) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
         version = record.pop("format")
-    except (ValueError, KeyError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
     if version > FORMAT:
         raise UserError(f"{path} has format {version}, and this plm-jax reads up to {FORMAT}. Upgrade plm-jax.")

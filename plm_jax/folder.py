@@ -69,7 +69,13 @@ class RunFolder:
         return load_tokenizer(self.path)
 
     def carried(self) -> Weights:
-        return safetensors.numpy.load((self.path / _CARRIED).read_bytes()) if (self.path / _CARRIED).exists() else {}
+        try:
+            return safetensors.numpy.load(path.read_bytes()) if (path := self.path / _CARRIED).exists() else {}
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+
+    def step_in_use(self) -> int:
+        return self.best_step() or self.last_step()
 
     @contextlib.contextmanager
     def claimed(self, record: str = RECORD) -> Iterator[Callable[[], None]]:

@@ -5,7 +5,7 @@ import functools
 import math
 
 import jax
-from flax.traverse_util import flatten_dict
+import optax
 
 from plm_jax import budget
 from plm_jax.config import Request
@@ -112,7 +112,7 @@ def _from_data(request: Request, machine: Machine) -> _Sizes:
     shapes = [(len(each.steps), each.rows, each.row_tokens) for each in stretches]
     example = stretches[0].batches.shuffled(1, Split())
     params = jax.eval_shape(functools.partial(initial_params, experiment.objective, 0), example)
-    return config, experiment.objective, sum(leaf.size for leaf in flatten_dict(params).values()), shapes
+    return config, experiment.objective, optax.tree.size(params), shapes
 
 
 def _from_settings(request: Request, machine: Machine) -> _Sizes:

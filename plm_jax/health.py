@@ -33,7 +33,7 @@ class Findings:
 
 def examine() -> Findings:
     machine, devices = this_machine(), jax.local_devices()
-    compute = Compute("bfloat16" if machine.has_bfloat16 else "float32", machine.kernel)
+    compute = Compute(machine.dtype, machine.kernel)
     names = ", ".join(f"{device.platform}:{device.id}" for device in devices)
     own = f"{socket.gethostname()}: {len(devices)} x {machine.kind} ({names}), {machine.memory / 1e9:,.1f} GB each"
     descriptions, versions = hosts.exchange(own), hosts.exchange(_versions())

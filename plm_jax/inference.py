@@ -27,6 +27,7 @@ from plm_jax.tasks.pieces import Piece, layout_like
 from plm_jax.tasks.task import Comparison, Prediction, Task, count_truncated
 
 _CHUNK = 4096  # records that are in memory at once
+_PREDICTIONS = 512  # that are, for a report: each may have a score for thousands of classes
 _SHORT = 64, 128  # tokens; a few long texts must not make every row long
 _WORTH_A_PROGRAM = 30_000  # tokens of short texts
 
@@ -35,8 +36,7 @@ class Inference:
     """It runs in float32 unless told otherwise: in bfloat16 a text's place in its row would show in the third digit."""
 
     def __init__(self, task: Task, tokenizer: Tokenizer, config: Config, mesh: Mesh) -> None:
-        precision = config.hardware.precision
-        self.task = task = task.clone(compute=Compute("float32" if precision == "auto" else precision))
+        self.task = task = task.clone(compute=Compute(config.hardware.dtype("float32")))
         self._tokenizer, self._config, self.mesh = tokenizer, config, mesh
 
         def forward(params: Any, batch: Any, peers: Peers) -> Any:
@@ -51,10 +51,10 @@ class Inference:
     def encode(self, records: Sequence[Record]) -> list[list[Piece]]:
         return self.task.pieces(records, self._tokenizer, self._config.seq_len)
 
-    def predict(self, params: Any, records: Iterable[Record], total: int = 0) -> Iterator[tuple[Record, Prediction]]:
-        records, done, truncated = iter(records), 0, 0
+    def predict(self, params: Any, records: Iterable[Record], total: int) -> Iterator[tuple[Record, Prediction]]:
+        done = truncated = 0
         with progress("Predicting", total) as advance:
-            while chunk := list(itertools.islice(records, _CHUNK)):
+            for chunk in itertools.batched(records, _CHUNK):
                 encoded = self.encode(chunk)
                 outputs, _ = self.run(params, encoded, lambda share: advance(done + int(share * len(chunk)), ""))  # noqa: B023
                 yield from zip(chunk, self.task.predict(chunk, encoded, outputs), strict=True)
@@ -134,5 +134,7 @@ class TaskEvaluator:
     def comparisons(self) -> Iterator[tuple[Record, Comparison]]:
         """Of the last evaluation."""
         task = self._inference.task
-        predictions = task.predict(self._records, self.encoded, self._outputs)
-        return zip(self._records, task.compare(self._records, predictions), strict=False)
+        for start in range(0, len(self._records), _PREDICTIONS):
+            records = self._records[own := slice(start, start + _PREDICTIONS)]
+            predictions = task.predict(records, self.encoded[own], self._outputs[own])
+            yield from zip(records, task.compare(records, predictions), strict=False)

@@ -20,7 +20,7 @@ _NEEDS = {"cudnn": "an NVIDIA GPU of the Ampere generation or later", "splash": 
 def choose_compute(config: Config, arch: Architecture, machine: Machine, *, train: bool, trial: bool = True) -> Compute:
     """With `trial`, a fused kernel must first agree with the reference on every host."""
     settings = config.hardware
-    dtype = settings.precision if settings.precision != "auto" else "bfloat16" if machine.has_bfloat16 else "float32"
+    dtype = settings.dtype(machine.dtype)
     kernel = machine.kernel if settings.attention == "auto" else settings.attention
     if kernel == "xla" or arch.bilm:
         return Compute(dtype, "xla")

@@ -57,6 +57,11 @@ class Machine:
     stated_flops: float | None = None  # of each device
 
     @property
+    def dtype(self) -> str:
+        """The fastest that it has."""
+        return "bfloat16" if self.has_bfloat16 else "float32"
+
+    @property
     def kernel(self) -> Kernel:
         """The fused attention that it has, if any."""
         return {"tpu": "splash", "gpu": "cudnn"}.get(self.platform, "xla") if self.has_bfloat16 else "xla"  # type: ignore[return-value]

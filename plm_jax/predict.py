@@ -56,6 +56,8 @@ _USE_KEYS += tuple(
     for name in ("name", "labels", "unanswerable", "longest_answer", "overlap", "scores", "pooling", "candidates")
 )
 
+_FILES_LISTED = 10
+
 FileName = str | os.PathLike[str]
 Input = FileName | Iterable[Any]  # a file; or texts, pairs of texts, lists of words, mappings, or a data frame
 
@@ -109,8 +111,7 @@ class Model:
 
         `tokens` is the most to add, and `seed` decides the samples.
         """
-        precision = self.config.hardware.precision
-        objective = self.objective(Compute("float32" if precision == "auto" else precision))
+        objective = self.objective(Compute(self.config.hardware.dtype("float32")))
         if not hasattr(objective, "next_logits"):
             raise UserError(
                 f"{self._saved.name} does not continue texts. That takes a pre-trained decoder, such as gpt2."
@@ -185,9 +186,10 @@ class Model:
     def _results(self, inference: Inference, given: Input, needs: Needs) -> Iterator[tuple[Record, Prediction]]:
         checked, total = functools.partial(inference.task.parse, labelled=False), 0
         if isinstance(given, str | os.PathLike):
-            for table in open_tables(source := self._source(given), needs):
+            for number, table in enumerate(open_tables(source := self._source(given), needs)):
                 total += (count := sum(1 for _ in map(checked, table.records)))
-                say(f"{table.name}: {count:,} records as {table.kind}, {table.describe_columns()}")
+                if number < _FILES_LISTED:
+                    say(f"{table.name}: {count:,} records as {table.kind}, {table.describe_columns()}")
             records: Iterable[Record] = (record for table in open_tables(source, needs) for record in table.records)
         else:
             records, total = in_memory(given, self.config.data, needs), operator.length_hint(given)

@@ -121,6 +121,6 @@ def _published(name: str, folder: Path, lineage: dict[str, Any]) -> Saved:
 def _read_config(name: str, folder: Path) -> tuple[Published, Architecture]:
     try:
         published = dict(json.loads((folder / "config.json").read_bytes()))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{folder / 'config.json'} is not a JSON object ({error}). Fetch or save it again.") from None
     return published, read_config(published, name)

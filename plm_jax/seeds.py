@@ -25,9 +25,13 @@ def folder_names(config: Config, out: Path) -> dict[int, str]:
     return names
 
 
+def require_same_command(config: Config) -> None:
+    hosts.require_same(dict(flatten(config.model_dump(mode="json"))), "Run the same command on all hosts.")
+
+
 def train(request: Request) -> Path:
     config = request.config
-    hosts.require_same(dict(flatten(config.model_dump(mode="json"))), "Run the same command on all hosts.")
+    require_same_command(config)
     if config.seeds == 1:
         return run.train(request)
     out = locate(config.out)
@@ -45,7 +49,7 @@ def train(request: Request) -> Path:
                 update={key: getattr(chosen, key) for key in ("time", "steps", "model", "batch_size")}
             )
             request = dataclasses.replace(request, typed=request.typed | {"steps"})
-        step = folder.best_step() or folder.last_step()
+        step = folder.step_in_use()
         figures[name], score = held_out_figures(folder.path, step), saved_score(folder.checkpoints / str(step))
         scores[name] = -figures[name].get("loss", 0) if score is None else score
 

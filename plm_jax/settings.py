@@ -52,14 +52,14 @@ class Settings(pydantic.BaseModel):
 class Reading(Settings):
     """How text is read. Under `data` these hold for every source; a source can set its own."""
 
-    format: Format = "auto"
-    encoding: str = "utf-8"
-    text: Names = None
-    text_pair: Names = None
-    choices: Names = None
-    label: Names = None
-    sheet: str | None = None
-    language: str = "en"
+    format: Format = "auto"  # how a file is laid out; by default as its name and content show
+    encoding: str = "utf-8"  # of text files
+    text: Names = None  # the column or columns that hold it; found if unset
+    text_pair: Names = None  # a task's second text; found if unset
+    choices: Names = None  # the columns of a `choice` task's answers; found if unset
+    label: Names = None  # a task's label column; found if unset
+    sheet: str | None = None  # a task's sheet in a workbook
+    language: str = "en"  # decides where sentences end
 
     @pydantic.field_validator("encoding")
     @classmethod
@@ -77,16 +77,16 @@ class Source(Reading):
 
 
 class Data(Reading):
-    train: tuple[Source, ...] = ()
-    eval: tuple[Source, ...] = ()
-    general: tuple[Source, ...] = ()
-    entities: tuple[Source, ...] = ()
-    relations: tuple[Source, ...] = ()
-    captions: tuple[Source, ...] = ()
-    replay: Rate = 0
-    held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.02
-    held_out_mb: PositiveFloat = 1.0
-    store: str | None = None
+    train: tuple[Source, ...] = ()  # files, folders, globs, token stores or `tfds:NAME`
+    eval: tuple[Source, ...] = ()  # held-out sources; otherwise a part of `train` is held out
+    general: tuple[Source, ...] = ()  # text to measure forgetting on; for `kepler`, the text to mask
+    entities: tuple[Source, ...] = ()  # their descriptions, for `kepler`
+    relations: tuple[Source, ...] = ()  # their descriptions, for `kepler`
+    captions: tuple[Source, ...] = ()  # for `uniter` and `km-bart`
+    replay: Rate = 0  # the share of each batch that comes from `general`
+    held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.02  # the share to hold out, without `eval`
+    held_out_mb: PositiveFloat = 1.0  # the most to hold out
+    store: str | None = None  # the folder or bucket of token stores; the cache if unset
 
     @pydantic.field_validator(*SOURCE_KEYS, mode="before")
     @classmethod
@@ -120,14 +120,14 @@ class Data(Reading):
 
 
 class TokenizerSettings(Settings):
-    path: str | None = None
-    vocab_size: Annotated[int, Field(ge=300, le=2_000_000)] = 32_768
-    sample_mb: PositiveFloat = 32
-    lowercase: bool = False
-    strip_accents: bool = False
-    fold_compatible: bool = False
-    add_words: str | None = None
-    words: bool = False
+    path: str | None = None  # your own tokenizer; otherwise one is trained
+    vocab_size: Annotated[int, Field(ge=300, le=2_000_000)] = 32_768  # the most pieces to train
+    sample_mb: PositiveFloat = 32  # of text to train it on
+    lowercase: bool = False  # folds letter case
+    strip_accents: bool = False  # removes combining marks
+    fold_compatible: bool = False  # makes full-width and other compatibility characters plain
+    add_words: str | None = None  # with `init`: a file of words to add
+    words: bool = False  # whole words with their spellings, in place of pieces; `elmo` sets it
 
     @pydantic.model_validator(mode="after")
     def _spelled_as_written(self) -> Self:
@@ -139,71 +139,80 @@ class TokenizerSettings(Settings):
 class ModelSettings(Settings):
     """None means: as `size` and `style` imply."""
 
+    # a method that needs another network sets it
     style: Literal["classic", "modern", "electra", "gpt", "gpt2", "elmo"] = "classic"
+    # layers by width: 2x128, 4x256, 4x512, 8x512, 12x768 or 24x1024
     size: Literal["tiny", "mini", "small", "medium", "base", "large"] | None = "base"
-    layers: PositiveInt | None = None
-    width: PositiveInt | None = None
-    heads: PositiveInt | None = None
-    mlp_width: PositiveInt | None = None
-    embedding_width: PositiveInt | None = None
-    causal: bool | None = None
-    max_positions: PositiveInt | None = None
+    layers: PositiveInt | None = None  # from `size`; `elmo` has 2
+    width: PositiveInt | None = None  # from `size`
+    heads: PositiveInt | None = None  # width / 64
+    mlp_width: PositiveInt | None = None  # 4 widths, or 8/3 for `modern`, which costs the same; for `elmo`, of a cell
+    embedding_width: PositiveInt | None = None  # the embeddings are projected if it differs from `width`
+    causal: bool | None = None  # for `modern`: a token sees only what precedes it
+    max_positions: PositiveInt | None = None  # the longest input: 512, or `seq_len` if that is more
+    # for `modern`: two layers of three see only half of this to each side
     window: Annotated[int, Field(ge=2)] | None = None
-    rope_theta: PositiveFloat | None = None
-    norm_eps: PositiveFloat = 1e-5
-    dropout: Rate = 0.1
-    attention_dropout: Rate | None = None
+    rope_theta: PositiveFloat | None = None  # for `modern`: the base of the rotary positions, 10,000 if unset
+    norm_eps: PositiveFloat = 1e-5  # added to each norm's variance
+    dropout: Rate = 0.1  # all rates
+    attention_dropout: Rate | None = None  # that of the attention weights alone
 
 
 class OptimizerSettings(Settings):
+    # `lamb` wants some ten times the rate; `muon` leaves tables, norms and heads to AdamW
     name: Literal["adamw", "lamb", "muon", "adagrad"] = "adamw"
-    lr: PositiveFloat = 1e-4
+    lr: PositiveFloat = 1e-4  # the peak rate; a task derives it from the width
+    # that `lr` is meant for; a smaller batch lowers `lr` by the root of the ratio. Setting `lr` unsets it
     lr_batch_size: PositiveInt | None = None
-    muon_scale: PositiveFloat = 12
-    warmup: Share = 0.06
-    decay: Share = 1.0
-    decay_shape: Literal["linear", "cosine"] = "linear"
-    beta1: Rate = 0.9
-    beta2: Rate = 0.98
-    eps: PositiveFloat = 1e-6
-    weight_decay: Annotated[float, Field(ge=0)] = 0.01
-    clip: PositiveFloat | None = None
+    muon_scale: PositiveFloat = 12  # Muon's rate as a multiple of `lr`; `structbert` takes 3 and `electra` 1
+    warmup: Share = 0.06  # the share of the run with a linear rise
+    decay: Share = 1.0  # the share with a fall to 0; between the two the rate is constant
+    decay_shape: Literal["linear", "cosine"] = "linear"  # of that fall
+    beta1: Rate = 0.9  # Adam's
+    beta2: Rate = 0.98  # Adam's
+    eps: PositiveFloat = 1e-6  # Adam's
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01  # on matrices and tables, not on biases and norms
+    clip: PositiveFloat | None = None  # the largest norm of the gradient
+    # heads take the full rate, the top layer this share of it, the next its square, and so on
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    frozen: bool = False
+    frozen: bool = False  # trains the heads alone
 
 
 class CheckpointSettings(Settings):
-    every: PositiveInt = 500
-    keep: PositiveInt = 2
-    keep_every: PositiveInt | None = None
+    every: PositiveInt = 500  # steps; the last is always saved
+    keep: PositiveInt = 2  # the newest; a task's best is kept too
+    keep_every: PositiveInt | None = None  # also keeps one every so many steps
 
 
 class EvalSettings(Settings):
-    every: PositiveInt = 1000
+    every: PositiveInt = 1000  # steps; the last is always evaluated, and a task derives it
 
 
 class ProbeSettings(Reading):
     """A task on which a copy of the encoder is fine-tuned at each evaluation, and how to read its files."""
 
-    train: str | None = None
-    eval: str | None = None
+    train: str | None = None  # a labelled file
+    eval: str | None = None  # a file to score on
     task: str = "classify"  # a preset or a config file
-    steps: PositiveInt = 200
+    steps: PositiveInt = 200  # of each fine-tuning
 
 
 class LogSettings(Settings):
-    every: PositiveInt = 10
-    profile: PositiveInt | None = None
+    every: PositiveInt = 10  # steps between lines of `metrics.jsonl`; each holds its own step's figures
+    profile: PositiveInt | None = None  # the step from which three are profiled
 
 
 class HardwareSettings(Settings):
     """None means: as the machine's memory allows."""
 
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    attention: Literal["auto", "xla", "cudnn", "splash"] = "auto"
-    micro_batch: PositiveInt | None = None
-    fsdp: PositiveInt | None = None
-    remat: bool | None = None
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # of the products; weights stay float32
+    attention: Literal["auto", "xla", "cudnn", "splash"] = "auto"  # the kernel
+    micro_batch: PositiveInt | None = None  # the most rows that a device takes at a time
+    fsdp: PositiveInt | None = None  # devices over which the state is split
+    remat: bool | None = None  # whether the backward pass computes each layer again, to save memory
+
+    def dtype(self, auto: str) -> str:
+        return auto if self.precision == "auto" else self.precision
 
 
 class EarlyPhase(Settings):
@@ -214,20 +223,24 @@ class EarlyPhase(Settings):
 
 
 class Config(Settings):
-    out: str = "runs/run"
-    init: str | None = None
-    keep_layers: PositiveInt | None = None
-    branch: str | None = None
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    seeds: Annotated[int, Field(ge=1, le=1000)] = 1
+    out: str = "runs/run"  # the run folder, on a disk or at `gs://`; the command's default is `runs/CONFIG`
+    init: str | None = None  # a model to take weights, architecture and tokenizer from
+    keep_layers: PositiveInt | None = None  # with `init`: keeps only so many of its lowest layers
+    branch: str | None = None  # a checkpoint to take all that from, with its optimizer state and step
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0  # decides initial weights, order, masks and dropout
+    seeds: Annotated[int, Field(ge=1, le=1000)] = 1  # repeats the run with so many
+    # the length of the run; it, `epochs` and `time` unset each other, and a task derives it
     steps: Annotated[int, Field(ge=1, lt=2**31)] | None = None
-    epochs: PositiveFloat | None = None
-    time: Annotated[float, Field(gt=0, le=_YEAR)] | None = None  # in seconds
-    fit_to_time: bool = False
-    batch_size: PositiveInt = 32
-    seq_len: Annotated[int, Field(ge=4)] = 128
-    phases: tuple[EarlyPhase, ...] = ()
-    objective: dict[str, Any] = {"name": "mlm"}
+    epochs: PositiveFloat | None = None  # each is as many rows as all sources hold
+    # that pre-training may take, in seconds; written as `20m`, `1h30m` or `2d`
+    time: Annotated[float, Field(gt=0, le=_YEAR)] | None = None
+    fit_to_time: bool = False  # with `time`: chooses `model.size` and `batch_size` too, unless you give them
+    # rows, pairs, triples, captions, conversations or a task's examples, over all devices
+    batch_size: Annotated[int, Field(ge=1, le=2**20)] = 32
+    # tokens in a row; or the most in an example, a description or a caption
+    seq_len: Annotated[int, Field(ge=4, le=2**20)] = 128
+    phases: tuple[EarlyPhase, ...] = ()  # early parts of the run, each with `until` and `seq_len`
+    objective: dict[str, Any] = {"name": "mlm"}  # its `name`, and its own settings
     model: ModelSettings = ModelSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     tokenizer: TokenizerSettings = TokenizerSettings()

@@ -1,9 +1,9 @@
 import pytest
 
 import plm_jax
-from plm_jax.config import PRESETS, dump_config, flatten, load_config, parse_overrides, presets
+from plm_jax.config import PRESETS, dump_config, load_config, parse_overrides, presets
 from plm_jax.errors import UserError
-from plm_jax.objective import objectives, resolve
+from plm_jax.objective import resolve
 from plm_jax.optim import learning_rate
 from plm_jax.selftrain.settings import SelfTraining
 
@@ -95,16 +95,11 @@ def test_a_wrong_override_is_named(override, message, tmp_path):
         ("extends: fats\n", "Did you mean 'fast'"),
         ("steps=3\n", "key: value"),
         ("model: &a {size: *a}\n", "nested"),
+        pytest.param("steps: " + "[" * 5000, "nested", id="very deep"),
+        ("batch_size: 10000000000\n", "line 1: batch_size=.* less than or equal to 1048576"),
     ],
 )
 def test_a_wrong_file_is_named_with_its_line(content, message, tmp_path):
     (tmp_path / "mine.yaml").write_text(content)
     with pytest.raises(UserError, match=message):
         load(tmp_path / "mine.yaml")
-
-
-def test_the_settings_page_lists_every_key():
-    page = (PRESETS.parent / "docs/settings.md").read_text("utf-8")
-    keys = [key for key, _ in flatten(SelfTraining().model_dump())]
-    keys += [f"objective.{name}" for kind in objectives().values() for name in kind.Settings.model_fields]
-    assert [key for key in keys if f"`{key}`" not in page] == []

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import math
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,20 +13,18 @@ from typing import Any, BinaryIO, ClassVar, Self
 import numpy as np
 import xxhash
 
-from plm_jax.bucket import locate
-from plm_jax.console import say
+from plm_jax.bucket import remove
 from plm_jax.data.dataset import check_training_names
 from plm_jax.data.material import KEPT, Material
-from plm_jax.data.paged import damaged
-from plm_jax.data.prepare import ArrayTask, cache_of, fingerprint
+from plm_jax.data.prepare import ArrayTask, fingerprint, store_root, waiting
 from plm_jax.data.readers import list_files
 from plm_jax.data.segment import MAX_SENTENCE
-from plm_jax.data.store import OFFSET, combined_digest, mapped
+from plm_jax.data.store import OFFSET, combined_digest, token_type, whole
 from plm_jax.data.tokenizer import Tokenizer, Tokens, load_tokenizer
 from plm_jax.data.tokenizer_training import train_tokenizer
 from plm_jax.data.workers import in_parallel
 from plm_jax.errors import UserError
-from plm_jax.files import FORMAT, atomically, fetched, read_record, write_record
+from plm_jax.files import FORMAT, PARTIAL, atomically, fetched, read_record, write_record
 from plm_jax.locks import locked
 from plm_jax.settings import SOURCE_KEYS, Data, TokenizerSettings
 
@@ -43,10 +42,7 @@ class Arrays:
         self._arrays = {name: self._mapped(name, *shape) for name, shape in record["arrays"].items()}
 
     def _mapped(self, name: str, dtype: str, *shape: int) -> np.ndarray:
-        path = self.folder / f"{name}.bin"
-        if not path.is_file() or path.stat().st_size != np.prod(shape) * np.dtype(dtype).itemsize:
-            raise damaged(path)
-        return mapped(path, dtype).reshape(shape)
+        return whole(self.folder / f"{name}.bin", np.dtype(dtype), math.prod(shape)).reshape(shape)
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name]
@@ -126,8 +122,7 @@ class Writer:
 def _tokenized(part: Path, tokenizer: Tokenizer) -> tuple[np.ndarray, list[int]]:
     encoded = tokenizer.encode_texts(json.loads(part.read_text()))
     part.unlink()
-    dtype = "<u2" if tokenizer.vocabulary.size <= 2**16 else "<u4"
-    return np.concatenate([np.zeros(0, int), *encoded]).astype(dtype), list(map(len, encoded))
+    return np.concatenate([np.zeros(0, int), *encoded]).astype(token_type(tokenizer)), list(map(len, encoded))
 
 
 def prepared(
@@ -144,9 +139,16 @@ def prepared(
         facts += [key, fingerprint(source, files := list_files(source))]
         if key == "train":
             check_training_names([file.path for file in files], source.path)
-    home = (locate(data.store).absolute() if data.store else cache_of("text")) / combined_digest(facts)
-    with locked(home, lambda: say("Waiting for another job that prepares the same files.")):
-        if not all((home / kind / part / RECORD).exists() for part in _PARTS):
+    home = store_root(data.store, "text") / combined_digest(facts)
+
+    def is_finished() -> bool:
+        return all((home / kind / part / RECORD).exists() for part in _PARTS)
+
+    # A finished store needs no lock, and may be on a read-only disk.
+    with contextlib.nullcontext() if is_finished() else locked(home, waiting):
+        if not is_finished():
+            for leftover in home / kind, *home.glob(f"{PARTIAL}*"):
+                remove(leftover)
             write_record(home / "stores.json", {"sources": [source.path for _, source in sources]})
             with atomically(home / kind) as folder, contextlib.ExitStack() as closing:
                 train, held_out = (Writer(folder / part, closing) for part in _PARTS)

@@ -84,7 +84,8 @@ class Corpus(Material):
 
     def mark_words(self, shards: Sequence[Shard]) -> None:
         for own in hosts.own_share(shards), shards:  # where hosts have stores of their own, each does the rest too
-            list(in_parallel("Finding words", Shard.mark_words, [(s, self.tokenizer) for s in lacking(own, "words")]))
+            jobs = [(shard, self.tokenizer) for shard in lacking(own, "words.bin")]
+            list(in_parallel("Finding words", Shard.mark_words, jobs))
             hosts.wait()
 
     def identity(self) -> dict[str, object]:

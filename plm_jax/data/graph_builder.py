@@ -12,7 +12,7 @@ from plm_jax.data.fields import read_fields
 from plm_jax.data.graph import DESCRIBED, TRIPLE, Coding, Triples, add_relation, distinct
 from plm_jax.data.segment import word_ranges
 from plm_jax.errors import UserError
-from plm_jax.files import atomically
+from plm_jax.files import atomically, require_new
 from plm_jax.hashing import fold, root
 from plm_jax.settings import Data
 
@@ -25,8 +25,7 @@ Split = dict[str, Triples]
 
 def build_graph(data: Data, target: Path, min_words: int, held_out: int, seed: int) -> dict[str, int]:
     """Reads `data.train` and `data.entities`. It returns how many there are of what, kept and dropped."""
-    if target.is_file() or any(target.glob("*")):
-        raise UserError(f"{target} exists and is not empty. Name a new folder.")
+    require_new(target)
     if held_out < 1 or min_words < 1:
         raise UserError("--held-out and --min-words must be 1 or more.")
     counts: collections.Counter[str] = collections.Counter()

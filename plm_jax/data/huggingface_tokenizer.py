@@ -1,6 +1,7 @@
 """A published model's tokenizer.json: WordPiece, byte-level BPE, or a converted SentencePiece model."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -83,11 +84,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def encode_sentences(self, documents: Sequence[list[str]]) -> list[Tokens]:
         """Alone, a sentence that follows no space might be given one, so they are encoded together and cut apart."""
-        runs = [
-            document[start : start + _SENTENCES_AT_ONCE]
-            for document in documents
-            for start in range(0, len(document), _SENTENCES_AT_ONCE)
-        ]
+        runs = [run for document in documents for run in itertools.batched(document, _SENTENCES_AT_ONCE)]
         encoded = []
         for run in runs:
             encoding = self._backend.encode("".join(run), add_special_tokens=False)

@@ -67,7 +67,7 @@ def read_plain(path: Path, encoding: str, layout: Layout) -> Iterator[str]:
             yield finish("\n".join(document))
             document, size = [], 0
         elif (size := size + len(line)) > MAX_DOCUMENT:
-            raise too_long(path, number)
+            raise too_long(path, number, "Split it, or set data.format=lines if each line is a document")
         else:
             document.append(line)
     yield finish("\n".join(document))

@@ -57,7 +57,7 @@ def prepare_stores(
     wanted: list[Wanted], tokenizer: Tokenizer | TokenizerSettings, home: str | None, task: ArrayTask | None
 ) -> tuple[Tokenizer, list[Store]]:
     """One store for each source. Of equal documents the first stays. Given settings, it trains the tokenizer too."""
-    root = locate(home).absolute() if home else cache_of("text")
+    root = store_root(home, "text")
     together = not task and hosts.all_see(root)  # or else each host has a folder of its own to fill
     once: Any = hosts.on_lead if together else lambda function: function()
     files = functools.cache(lambda: [list_files(each.source) for each in wanted])
@@ -78,10 +78,16 @@ def prepare_stores(
     return work.tokenizer, [Store(target) for target in work.targets]
 
 
-def cache_of(kind: str) -> Path:
-    (root := cache_folder() / kind).mkdir(parents=True, exist_ok=True)
-    (root / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")  # bford.info/cachedir
-    return root
+def store_root(given: str | None, kind: str) -> Path:
+    if given:
+        return locate(given).absolute()
+    if not (tag := cache_folder() / kind / "CACHEDIR.TAG").exists():
+        write_bytes(tag, b"Signature: 8a477f597d28d172789f06886806bc55\n")  # bford.info/cachedir
+    return tag.parent
+
+
+def waiting() -> None:
+    say("Waiting for another job that prepares the same files.")
 
 
 def fingerprint(source: Source, files: list[File]) -> str:
@@ -124,7 +130,7 @@ class _Preparation:
         return not self._missing([target / name for target, own in manifests for kind in KINDS for name in own[kind]])
 
     def lock(self, held: contextlib.ExitStack) -> None:
-        held.enter_context(locked(self._folder, lambda: say("Waiting for another job that prepares the same text.")))
+        held.enter_context(locked(self._folder, waiting))
 
     def begin(self, held: contextlib.ExitStack, files: list[list[File]]) -> bool:
         """Takes the lock, and makes the plan and the tokenizer. False if another job has finished it all meanwhile."""

@@ -143,5 +143,5 @@ def is_json_lines(top: list[str], suffix: str) -> bool:
 def _is_json_object(line: str) -> bool:
     try:
         return line.startswith("{") and isinstance(json.loads(line, strict=False), dict)
-    except ValueError:
+    except (ValueError, RecursionError):
         return False

@@ -169,7 +169,8 @@ def drop_duplicates(folder: Path, staged: Sequence[Staged]) -> np.ndarray:
         for number, bucket in enumerate(buckets):
             with bucket.open("ab") as file:
                 file.write(pairs[homes == number].tobytes())
-    fates = np.memmap(folder / "fates", np.uint8, "w+", shape=documents)
+    (folder / "fates").write_bytes(bytes(documents))  # on a full disk, a sparse file's map would kill the process
+    fates = np.memmap(folder / "fates", np.uint8, "r+")
     for bucket in buckets:
         hashes, numbers = np.fromfile(bucket, np.uint64).reshape(-1, 2).T
         fates[np.delete(numbers, np.unique(hashes, return_index=True)[1])] = Fate.DUPLICATE

@@ -12,7 +12,7 @@ import pyarrow as pa
 import xxhash
 
 from plm_jax import hosts
-from plm_jax.bucket import concurrently, is_remote
+from plm_jax.bucket import concurrently, is_remote, read_range
 from plm_jax.data.paged import Paged, damaged
 from plm_jax.data.segment import sentences, word_starts
 from plm_jax.data.tokenizer import Tokenizer
@@ -24,6 +24,7 @@ OFFSET = np.dtype("<i8")
 _WORD_TOKENS = 1_000_000  # decoded at once
 _WORTH_WORKERS = 50_000_000  # tokens to index
 _SHARDS_AT_ONCE = 32
+_END = b"end of index"
 
 Sliced = np.ndarray | Paged
 MakeIndex = Callable[["Shard"], np.ndarray]
@@ -33,6 +34,16 @@ def mapped(path: Path, dtype: np.dtype | str) -> np.ndarray:
     """Arrow's maps, unlike NumPy's, hold no file descriptor, and a store has more files than a process may open."""
     with pa.memory_map(str(path)) as file:
         return np.frombuffer(file.read_buffer(), dtype)
+
+
+def whole(path: Path, dtype: np.dtype, length: int) -> np.ndarray:
+    if not path.is_file() or path.stat().st_size != length * dtype.itemsize:
+        raise damaged(path)
+    return np.frombuffer(path.read_bytes(), dtype) if is_remote(path) else mapped(path, dtype)
+
+
+def token_type(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocabulary.size <= 2**16 else "<u4"
 
 
 class Shard:
@@ -75,27 +86,29 @@ class Shard:
 
     def counts(self) -> np.ndarray:
         """How often each id occurs."""
-        return np.frombuffer((self.folder / "counts.bin").read_bytes(), OFFSET)
+        content = (path := self.folder / "counts.bin").read_bytes()
+        counts = np.frombuffer(content, OFFSET, len(content) // OFFSET.itemsize)
+        if len(content) % OFFSET.itemsize or counts.sum() != self.record["tokens"]:
+            raise damaged(path)
+        return counts
 
     def _whole(self, name: str) -> np.ndarray:
-        path, (dtype, length) = self.folder / f"{name}.bin", self._shapes[name]
-        if not path.is_file() or path.stat().st_size != length * dtype.itemsize:
-            raise damaged(path)
-        return np.frombuffer(path.read_bytes(), dtype) if is_remote(path) else mapped(path, dtype)
+        return whole(self.folder / f"{name}.bin", *self._shapes[name])
 
     def index(self, name: str, make: MakeIndex, columns: int) -> Sliced:
         """Rows of integers computed from the shard, as for one length, and kept beside it."""
-        path = self.folder / f"{name}.bin"
-        if not path.exists() and (values := self.write_index(name, make)) is not None:
+        path, row = self.folder / f"{name}.index", np.dtype((OFFSET, (columns,)))
+        if not _is_whole_index(path) and (values := self.write_index(name, make)) is not None:
             return values.reshape(-1, columns)
-        row = np.dtype((OFFSET, (columns,)))
-        return Paged(path, row, path.stat().st_size // row.itemsize) if is_remote(path) else mapped(path, row)
+        if is_remote(path):
+            return Paged(path, row, (path.stat().st_size - len(_END)) // row.itemsize)
+        return mapped(path, "u1")[: -len(_END)].view(OFFSET).reshape(-1, columns)
 
     def write_index(self, name: str, make: MakeIndex) -> np.ndarray | None:
         """It gives the values back if they cannot be kept: a read-only store works, and only starts more slowly."""
         values = make(Shard(self.folder)).astype(OFFSET)  # what the copy fetches is freed with it
         with contextlib.suppress(OSError):
-            write_bytes(self.folder / f"{name}.bin", values.tobytes())
+            write_bytes(self.folder / f"{name}.index", values.tobytes() + _END)
             return None
         return values
 
@@ -113,9 +126,15 @@ class Shard:
         write_bytes(self.folder / "words.bin", np.packbits(starts).tobytes())
 
 
+def _is_whole_index(path: Path) -> bool:
+    """Nothing records its length, and one that a copy cut short would pass for a smaller corpus."""
+    size = path.stat().st_size if path.exists() else 0
+    return size >= len(_END) and read_range(path, size - len(_END), size) == _END
+
+
 def write_shard(target: Path, batches: Iterable[list[str]], tokenizer: Tokenizer, language: str) -> None:
     """Tokenizes batches of documents, holding one batch in memory at a time."""
-    dtype = "<u2" if tokenizer.vocabulary.size <= 2**16 else "<u4"
+    dtype = token_type(tokenizer)
     totals = dict.fromkeys(("tokens", "sentences", "documents"), 0)
     counts = np.zeros(tokenizer.vocabulary.size, OFFSET)
     digests = {name: xxhash.xxh3_64() for name in totals}
@@ -167,8 +186,8 @@ class Store:
     def counts(self) -> np.ndarray:
         """How often each id occurs in the training text."""
         counts = np.array(0)
-        for start in range(0, len(self.train), _SHARDS_AT_ONCE):
-            counts = counts + sum(for_each(Shard.counts, self.train[start : start + _SHARDS_AT_ONCE]))
+        for shards in itertools.batched(self.train, _SHARDS_AT_ONCE):
+            counts = counts + sum(for_each(Shard.counts, shards))
         return counts
 
 
@@ -180,16 +199,16 @@ def for_each(function: Callable[[Shard], Any], shards: Sequence[Shard]) -> list[
     return list(concurrently(function, shards, remote=are_remote(shards)))
 
 
-def lacking(shards: Sequence[Shard], name: str) -> list[Shard]:
-    """Fresh copies, light enough to send to a worker, of those that have no such array yet."""
-    present = for_each(lambda shard: (shard.folder / f"{name}.bin").exists(), shards)
+def lacking(shards: Sequence[Shard], file: str) -> list[Shard]:
+    """Fresh copies, light enough to send to a worker, of those that have no such file yet."""
+    present = for_each(lambda shard: (shard.folder / file).exists(), shards)
     return [Shard(shard.folder) for shard, is_present in zip(shards, present, strict=True) if not is_present]
 
 
 def indexes(shards: Sequence[Shard], name: str, make: MakeIndex, columns: int) -> list[Sliced]:
     """Each shard's. Those of a large store are made on all cores of all hosts."""
     if total(shards, "tokens") > _WORTH_WORKERS:
-        jobs = [(shard, name, make) for shard in lacking(hosts.own_share(shards), name)]
+        jobs = [(shard, name, make) for shard in lacking(hosts.own_share(shards), f"{name}.index")]
         list(in_parallel("Indexing", Shard.write_index, jobs))
         hosts.wait()
     return for_each(lambda shard: shard.index(name, make, columns), shards)

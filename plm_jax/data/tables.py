@@ -35,7 +35,7 @@ def read_jsonl(path: Path, encoding: str) -> Iterator[Row]:
 
 
 def read_json(path: Path, encoding: str) -> Any:
-    return _parsed("".join(read_lines(path, encoding)), path, 1)
+    return _parsed("".join(read_lines(path, encoding, in_parts=True)), path, 1)
 
 
 def only_array(content: Any) -> list[Any]:
@@ -53,6 +53,10 @@ def _parsed(text: str, path: Path, line: int) -> Any:
     except json.JSONDecodeError as error:
         where = f"{path}, line {line + error.lineno - 1}"
         raise UserError(f"{where}: not valid JSON ({error.msg}). Mend or remove that record.") from None
+    except (ValueError, RecursionError):
+        raise UserError(
+            f"{path}, line {line}: nested too deeply, or a number is too long. Remove that record."
+        ) from None
 
 
 @contextlib.contextmanager

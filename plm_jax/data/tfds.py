@@ -58,7 +58,9 @@ def read_rows(path: Path, records: range, columns: list[str] | None = None) -> I
     info = _library().builder_from_directory(path.parent).info
     names = {column: getattr(info.features[column], "names", None) for column in columns or info.features.keys()}
     serialized = itertools.islice(_serialized(path, info.file_format.value), records.start, records.stop)
-    for number, raw in zip(records, serialized, strict=True):
+    for number, raw in itertools.zip_longest(records, serialized):
+        if raw is None:
+            raise UserError(f"{path} is cut short. Build or copy the data set again.")
         place, example = Place(path, "record", number + 1), info.features.deserialize_example_np(raw)
         row = {column: _decoded(example[column], place) for column in names}
         yield place, row | {column: class_name(row[column], own) for column, own in names.items() if own}

@@ -58,7 +58,8 @@ def download(name: str, check_config: Callable[[Path], object]) -> Path:
 def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [folder / WEIGHTS]
-    return [
-        folder / Path(name).name
-        for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-    ]
+    try:
+        names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
+    except (ValueError, KeyError):
+        raise UserError(f"{folder / INDEX} is damaged. Fetch or copy it again.") from None
+    return [folder / Path(name).name for name in sorted(names)]

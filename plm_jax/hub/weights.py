@@ -13,7 +13,7 @@ from flax.traverse_util import flatten_dict
 from plm_jax.console import say
 from plm_jax.errors import UserError
 from plm_jax.hub.configs import Published
-from plm_jax.hub.download import weight_files
+from plm_jax.hub.download import WEIGHTS, weight_files
 from plm_jax.hub.heads import class_ending, output_names
 from plm_jax.hub.names import FAMILIES, Family
 from plm_jax.models.architecture import Architecture
@@ -105,6 +105,8 @@ def _turned(own: str, array: np.ndarray) -> np.ndarray:
 def _read(folder: Path, origin: str) -> Weights:
     tensors = {}
     for path in weight_files(folder):
+        if not path.exists() and path.name != WEIGHTS:
+            raise UserError(f"{origin} has no {path.name}. Fetch or copy it again.")
         if not path.exists():
             raise UserError(
                 f"{origin} has no {path.name}. Pickled weights (.bin) can run code, so they are not read; "

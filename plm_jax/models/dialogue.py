@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from plm_jax.data.turns import ROLES
 from plm_jax.models.heads import DiscriminatorHead
-from plm_jax.models.transformer import Vectors
+from plm_jax.models.transformer import Vectors, members
 
 TURNS = 64  # later ones share the last vector
 
@@ -36,6 +36,6 @@ class ReplDiscHead(nn.Module):
         segments, turns = fields["segments"], fields["turns"]
         together = (segments[:, :, None] == segments[:, None]) & (turns[:, :, None] == turns[:, None])
         scores = jnp.where(together, DiscriminatorHead(name="scorer")(x)[:, None], 0).sum(-1) / together.sum(-1)
-        members = segments[:, None] == jnp.arange(1, fields["starts"].shape[1] + 1)[:, None]
-        scores -= jnp.log((members * (members & closes[:, None]).sum(-1, keepdims=True)).sum(1).clip(1))
-        return jax.nn.logsumexp(jnp.where(members & closes[:, None], scores[:, None], -1e9), axis=-1), scores
+        own = members(segments, fields["starts"].shape[1])
+        scores -= jnp.log((own * (own & closes[:, None]).sum(-1, keepdims=True)).sum(1).clip(1))
+        return jax.nn.logsumexp(jnp.where(own & closes[:, None], scores[:, None], -1e9), axis=-1), scores

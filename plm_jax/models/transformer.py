@@ -56,6 +56,11 @@ def continues(segments: Ids) -> Bool[Array, "B L"]:
     return (segments > 0) & (segments == jnp.pad(segments[:, 1:], ((0, 0), (0, 1))))
 
 
+def members(segments: Ids, count: int) -> Bool[Array, "B count L"]:
+    """Which tokens belong to each of a row's first segments."""
+    return segments[:, None] == jnp.arange(1, count + 1)[:, None]
+
+
 def pick(x: Array, picked: Picked) -> Array:
     return jax.vmap(lambda row, where: row[where])(x, picked)
 

@@ -32,9 +32,9 @@ _OFFERS = 32  # utterances among which a replacement is found
 
 
 class DialogueSettings(MaskSettings):
-    replace_rate: Share = 0.5
-    donors: Literal["same-length", "any"] = "same-length"
-    locate_weight: pydantic.NonNegativeFloat = 0
+    replace_rate: Share = 0.5  # the share of conversations with a replaced utterance
+    donors: Literal["same-length", "any"] = "same-length"  # the utterances that may replace one
+    locate_weight: pydantic.NonNegativeFloat = 0  # of the loss on which utterance it is
 
 
 @register("dialogue")

@@ -28,7 +28,7 @@ from plm_jax.settings import Config, Settings
 
 
 class ElmoSettings(Settings):
-    samples: pydantic.PositiveInt = 8192
+    samples: pydantic.PositiveInt = 8192  # words that stand in for the vocabulary in training
 
 
 class Softmax(nn.Module):

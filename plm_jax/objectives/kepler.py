@@ -34,16 +34,16 @@ TABLE = "relation_table/embedding"
 
 
 class KeplerSettings(MaskSettings):
-    variant: Variant = "table"
-    margin: pydantic.PositiveFloat = 4
-    norm: Literal["l2", "l1"] = "l2"
-    negatives: Annotated[int, pydantic.Field(ge=1, le=256)] = 1  # heads, and as many tails
+    variant: Variant = "table"  # where relations' vectors come from
+    margin: pydantic.PositiveFloat = 4  # of the distance
+    norm: Literal["l2", "l1"] = "l2"  # the distance
+    negatives: Annotated[int, pydantic.Field(ge=1, le=256)] = 1  # heads, and as many tails, for each group
     group: Annotated[int, pydantic.Field(ge=1, le=256)] = 1  # triples whose entities are negatives for each other
     hardness: pydantic.NonNegativeFloat = 0  # negatives count by the softmax of this times their scores
-    pooling: Literal["cls", "mean"] = "cls"
+    pooling: Literal["cls", "mean"] = "cls"  # a description's vector
     text_share: Share = 1  # of triples that bring a text for the masked-token loss
-    candidates: Literal["auto", "all", "evaluated"] = "auto"
-    relations: tuple[str, ...] | None = None
+    candidates: Literal["auto", "all", "evaluated"] = "auto"  # the entities that are ranked
+    relations: tuple[str, ...] | None = None  # their names; found if unset
 
 
 def distance(x: Float[Array, "... D"], norm: str) -> Float[Array, "..."]:

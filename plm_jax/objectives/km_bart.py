@@ -31,8 +31,8 @@ TEXT, OPEN, CLOSE, FEAT, ZERO = range(5)  # what stands in a slot
 
 
 class KmBartSettings(RegionSettings):
-    regions: pydantic.PositiveInt = 30
-    text_weight: pydantic.PositiveFloat = 5
+    regions: pydantic.PositiveInt = 30  # the most of an image
+    text_weight: pydantic.PositiveFloat = 5  # of the loss on the caption
 
 
 class SlotHead(nn.Module):

@@ -35,10 +35,10 @@ _LACKING = {
 
 class RegionSettings(MaskSettings):
     regions: pydantic.PositiveInt = 100  # the most of an image
-    region_rate: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.15
+    region_rate: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.15  # the share that is chosen
     zero_share: Share = 0.9  # of the chosen regions; the rest stay
-    features: pydantic.PositiveInt | None = None
-    classes: pydantic.PositiveInt | None = None
+    features: pydantic.PositiveInt | None = None  # the detector's number of them; found if unset
+    classes: pydantic.PositiveInt | None = None  # the detector's number of them; found if unset
 
 
 @flax.struct.dataclass

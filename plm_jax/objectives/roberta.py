@@ -21,9 +21,9 @@ from plm_jax.settings import Settings
 
 
 class RobertaSettings(MaskSettings):
-    masks: Literal["dynamic", "static"] = "dynamic"
-    static_copies: pydantic.PositiveInt = 10
-    rows: Cut = "full-sentences"
+    masks: Literal["dynamic", "static"] = "dynamic"  # new in each epoch, or from a fixed set
+    static_copies: pydantic.PositiveInt = 10  # the masks of a row in that set
+    rows: Cut = "full-sentences"  # where rows end
 
 
 @register("mlm")

@@ -33,8 +33,9 @@ _ORDERS = np.array(list(itertools.permutations(range(3)))[1:])  # all but the un
 
 
 class StructBertSettings(BertSettings):
-    mask_rate: Share = 0.15
+    mask_rate: Share = 0.15  # the share of tokens to predict
     shuffle_rate: Annotated[float, pydantic.Field(ge=0, le=1 / 3)] = 0.05  # of the trigrams that masking left alone
+    # next, previous or random; next or random; or none
     sentence_task: Literal["three-way", "next", "off"] = "three-way"
 
     @pydantic.model_validator(mode="after")

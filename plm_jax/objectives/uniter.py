@@ -42,11 +42,11 @@ _TERMS = {
 
 
 class UniterSettings(RegionSettings):
-    mlm: pydantic.NonNegativeFloat = 4
-    mrfr: pydantic.NonNegativeFloat = 2
-    mrc: pydantic.NonNegativeFloat = 0
-    mrc_kl: pydantic.NonNegativeFloat = 2
-    itm: pydantic.NonNegativeFloat = 3
+    mlm: pydantic.NonNegativeFloat = 4  # its part in the ratio of the terms: masked tokens
+    mrfr: pydantic.NonNegativeFloat = 2  # masked regions' features
+    mrc: pydantic.NonNegativeFloat = 0  # masked regions' classes
+    mrc_kl: pydantic.NonNegativeFloat = 2  # masked regions' distributions of classes
+    itm: pydantic.NonNegativeFloat = 3  # whether image and text match
 
     @pydantic.model_validator(mode="after")
     def _any(self) -> Self:

@@ -9,7 +9,7 @@ from plm_jax.bucket import locate, remove
 from plm_jax.console import say
 from plm_jax.data import staging
 from plm_jax.data.planning import Wanted, read_plan, write_plan
-from plm_jax.data.prepare import ArrayTask, LeftToOthers, cache_of, fingerprint
+from plm_jax.data.prepare import ArrayTask, LeftToOthers, fingerprint, store_root, waiting
 from plm_jax.data.readers import File, list_files
 from plm_jax.data.segment import sentences
 from plm_jax.data.store import combined_digest
@@ -42,7 +42,7 @@ def open_bank(config: SelfTraining, task: ArrayTask | None = None) -> tuple[Bank
         with keys_under("bank", BankSettings):
             files = [list_files(source) for source in sources]
         encoder = SentenceEncoder(config.bank.encoder or usual_encoder(config), config.hardware)
-        root = locate(config.data.store).absolute() if config.data.store else cache_of("banks")
+        root = store_root(config.data.store, "banks")
         if not hosts.all_see(root):
             raise UserError(f"Not every host sees {root}. Give data.store a folder on a shared disk, or gs://...")
         key = [FORMAT, _RULES, config.bank.split, encoder.digest, *map(fingerprint, sources, files)]
@@ -120,7 +120,7 @@ def _write_indexes(bank: Bank) -> None:
 
 
 def _hold(held: contextlib.ExitStack, folder: Path) -> None:
-    held.enter_context(locked(folder, lambda: say("Waiting for another job that builds the same bank.")))
+    held.enter_context(locked(folder, waiting))
 
 
 def _is_written(shard: Path) -> bool:

@@ -33,8 +33,7 @@ def usual_encoder(config: SelfTraining) -> str:
 
 def for_bulk_work(name: str, hardware: HardwareSettings, **overrides: object) -> Model:
     """In the precision of training: the third digit of a cosine or a pseudo-label decides nothing."""
-    fastest = "bfloat16" if this_machine().has_bfloat16 else "float32"
-    precision = fastest if hardware.precision == "auto" else hardware.precision
+    precision = hardware.dtype(this_machine().dtype)
     return Model(name, {"hardware": {"precision": precision, "fsdp": hardware.fsdp}} | OWN_RECORDS | overrides)
 
 

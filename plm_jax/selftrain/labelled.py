@@ -20,7 +20,7 @@ from plm_jax.selftrain.bank import sentence_key
 from plm_jax.selftrain.settings import SelfTraining
 from plm_jax.tasks.classify import Classify
 from plm_jax.tasks.labels import Labels
-from plm_jax.tasks.setup import read_files, read_labelled, records_of
+from plm_jax.tasks.setup import read_files, read_labelled, records_of, with_chosen_share
 from plm_jax.tasks.tag import Tag, without_prefixes
 
 _FEW_SHOT_VALIDATION = 200  # as in the paper
@@ -104,9 +104,8 @@ def read_task(request: Request, config: SelfTraining, section: dict[str, Any]) -
     if (section := section | found).get("multi_label"):
         raise UserError(f"{train[0].where.file} has several labels to a text, and self-training takes one.")
     if not validation:
-        if "data.held_out" in request.typed:
-            data = data.model_copy(update={} if "data.held_out_mb" in request.typed else {"held_out_mb": 1e6})
-        elif data.per_class:
+        data = with_chosen_share(data, request.typed)
+        if data.per_class and "data.held_out" not in request.typed:
             data = data.model_copy(update={"held_out": min(0.5, _FEW_SHOT_VALIDATION / len(train))})
         train, validation = hold_out(train, data, kind.stratum, kind.group)
     if not validation:

@@ -23,7 +23,7 @@ from plm_jax.metrics import held_out_figures
 from plm_jax.origin import differences, experiment_of, settle
 from plm_jax.predict import Model
 from plm_jax.saved import open_saved
-from plm_jax.seeds import folder_names
+from plm_jax.seeds import folder_names, require_same_command
 from plm_jax.selftrain import verdict
 from plm_jax.selftrain.building import open_bank
 from plm_jax.selftrain.encoder import OWN_RECORDS
@@ -42,7 +42,7 @@ def self_train(request: Request) -> Path:
         raise UserError("Say where the unlabelled text is: data.bank=FILE, FOLDER or 'GLOB'.")
     if not (config.init and config.data.train):
         raise UserError("Say which model to fine-tune and on what, with init=MODEL and data.train=FILE.")
-    hosts.require_same(dict(flatten(config.model_dump(mode="json"))), "Run the same command on all hosts.")
+    require_same_command(config)
     hardware.cache_compiled_programs()
     out = locate(config.out)
     with RunFolder(out).claimed(SELF_TRAINING):
@@ -113,7 +113,7 @@ class _Trial:
         labelled, data = self.labeller.labelled, {"train": files, "eval": self.folder.parent / _VALIDATION}
         own = {"out": str(self.folder / name), "seed": self.labeller.seed, "objective": labelled.section | objective}
         folder = RunFolder(run.train(_changed(request, own | {"data": Data.model_validate(data)}), labelled.columns))
-        validation, test = held_out_figures(folder.path, folder.best_step() or folder.last_step()), {}
+        validation, test = held_out_figures(folder.path, folder.step_in_use()), {}
         if labelled.test:
             model = Model(folder.path, {"hardware": self.config.hardware.model_dump()} | OWN_RECORDS)
             test = model.evaluate(map(Record.values, labelled.test))

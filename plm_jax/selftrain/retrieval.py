@@ -1,6 +1,7 @@
 """Candidates for pseudo-labels: the bank's sentences that are nearest to the task's."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -60,8 +61,7 @@ def retrieve(bank: Bank, rankings: Iterator[Numbers], wanted: int, is_barred: Ca
     for numbers in rankings:
         fresh = [number for number in dict.fromkeys(numbers.tolist()) if number not in seen]
         seen.update(fresh)
-        for start in range(0, len(fresh), _AT_ONCE):
-            own = fresh[start : start + _AT_ONCE]
+        for own in itertools.batched(fresh, _AT_ONCE):
             for number, text in zip(own, bank.sentences(np.array(own)), strict=True):
                 if not is_barred(text):
                     found[number] = text

@@ -31,7 +31,8 @@ def shortfall(found: Mapping[str, int], quotas: Mapping[str, int]) -> str:
 
 def quotas_for(sizes: Mapping[str, int], count: int) -> dict[str, int]:
     """They add up to `count`: the largest remainders round up."""
-    shares = {name: divmod(size * count, sum(sizes.values())) for name, size in sizes.items()}
+    total = sum(sizes.values())
+    shares = {name: divmod(size * count, total) for name, size in sizes.items()}
     left = count - sum(whole for whole, _ in shares.values())
     raised = set(sorted(shares, key=lambda name: -shares[name][1])[:left])
     return {name: whole + (name in raised) for name, (whole, _) in shares.items()}

@@ -19,9 +19,9 @@ Paths = Annotated[
 
 
 class SelfTrainingData(Data):
-    bank: Paths = ()
-    test: Paths = ()
-    per_class: PositiveInt | None = None
+    bank: Paths = ()  # for `plm self-train`: unlabelled text, or a finished bank
+    test: Paths = ()  # for `plm self-train`: labelled files that are scored, and decide nothing
+    per_class: PositiveInt | None = None  # for `plm self-train`: each seed draws only so many examples of each class
 
     def source(self, path: str) -> Source:
         return Source(path=path, **self.model_dump(include=set(Reading.model_fields)))
@@ -30,12 +30,12 @@ class SelfTrainingData(Data):
 class BankSettings(Settings):
     """A bank is read by these, since the labelled file's format, encoding and columns say nothing of it."""
 
-    encoder: str | None = None
-    split: bool = True
-    format: Format = "auto"
-    encoding: str = "utf-8"
-    text: str | None = None
-    language: str = "en"
+    encoder: str | None = None  # the sentence encoder; derived if unset
+    split: bool = True  # documents into sentences
+    format: Format = "auto"  # as `data.format`
+    encoding: str = "utf-8"  # as `data.encoding`
+    text: str | None = None  # as `data.text`
+    language: str = "en"  # as `data.language`
 
     @pydantic.model_validator(mode="after")
     def _readable(self) -> Self:
@@ -47,13 +47,14 @@ class BankSettings(Settings):
 
 
 class SelectSettings(Settings):
-    queries: Literal["label-average", "all-average", "per-sentence", "random"] = "per-sentence"
-    count: Count | None = None
-    ratio: PositiveFloat = 100
-    candidates: Count | None = None
-    keep: Annotated[float, Field(ge=0.001, le=1)] = 2 / 3
+    queries: Literal["label-average", "all-average", "per-sentence", "random"] = "per-sentence"  # `random` is a control
+    count: Count | None = None  # of pseudo-labels
+    ratio: PositiveFloat = 100  # or their number for each labelled example, up to 20,000 in all
+    candidates: Count | None = None  # sentences that the teacher labels
+    keep: Annotated[float, Field(ge=0.001, le=1)] = 2 / 3  # or the share of them that is kept
+    # retrieves so many times the candidates, and keeps those worded most like the task's
     sift: Annotated[int, Field(ge=1, le=1000)] = 20
-    blend: bool = True
+    blend: bool = True  # the teacher with a linear classifier on the sentence vectors
 
     @pydantic.model_validator(mode="after")
     def _enough(self) -> Self:
@@ -70,12 +71,13 @@ class SelectSettings(Settings):
 
 
 class StudentSettings(Settings):
-    init: str | None = None
-    layers: PositiveInt | None = None
-    labels: Literal["soft", "hard"] = "soft"
+    init: str | None = None  # its starting model; the teacher's if unset
+    layers: PositiveInt | None = None  # how many of that model's lowest it keeps
+    labels: Literal["soft", "hard"] = "soft"  # the teacher's probabilities, or its choices
+    # the labelled examples are repeated up to this share of its data
     real_share: Annotated[float, Field(ge=0, le=0.9)] = 0.3
-    epochs: PositiveFloat | None = None
-    lr: PositiveFloat | None = None
+    epochs: PositiveFloat | None = None  # as for any task if unset
+    lr: PositiveFloat | None = None  # as for any task, or the teacher's if you set that
 
 
 class SelfTraining(Config):

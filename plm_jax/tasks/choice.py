@@ -41,8 +41,9 @@ _JOINED = ("premise question", "context question", "article question", "passage 
 
 
 class ChoiceSettings(TaskSettings):
+    # what labels count from, or that they are the choice's text; found if unset
     numbering: Literal["0", "1", "A", "text"] | None = None
-    metric: Literal["accuracy", "loss"] = "accuracy"
+    metric: Literal["accuracy", "loss"] = "accuracy"  # chooses the best checkpoint
 
 
 @register("choice")

@@ -53,12 +53,12 @@ _SEPARATORS = re.compile(r"\s*[,;|，；、]\s*")
 
 
 class ClassifySettings(TaskSettings):
-    labels: LabelNames | None = None
-    multi_label: bool | None = None
-    pair: bool | None = None
+    labels: LabelNames | None = None  # in order; found if unset
+    multi_label: bool | None = None  # any number of labels to a text; found if unset
+    pair: bool | None = None  # whether an example is two texts; found if unset
     symmetric: bool = False  # a decoder then reads a pair in both orders
-    soft_labels: bool = False
-    metric: Literal["accuracy", "f1", "macro_f1", "mcc", "loss"] | None = None
+    soft_labels: bool = False  # learns from a record's `scores`, where it has them
+    metric: Literal["accuracy", "f1", "macro_f1", "mcc", "loss"] | None = None  # chooses the best checkpoint
 
 
 @register("classify")
@@ -153,17 +153,21 @@ class Classify(Task):
         self, records: Sequence[Record], pieces: list[list[Piece]], outputs: list[list[np.ndarray]]
     ) -> list[Prediction]:
         names, logits = self.settings.labels, np.array([own[0] for own in outputs], np.float64)
-        if self.settings.multi_label:
-            scores, labels = (
-                np.exp(-np.logaddexp(0, -logits)),
-                [[names[i] for i in np.flatnonzero(row > 0)] for row in logits],
-            )
-        else:
-            scores, labels = softmax(logits, axis=1), [names[index] for index in logits.argmax(axis=1)]
+        scores = np.exp(-np.logaddexp(0, -logits)) if self.settings.multi_label else softmax(logits, axis=1)
         return [
-            {"label": label, "scores": dict(zip(names, row, strict=True))}
-            for label, row in zip(labels, scores.round(6).tolist(), strict=True)
+            {"label": self._chosen(row), "scores": dict(zip(names, own.tolist(), strict=True))}
+            for row, own in zip(logits, scores.round(6), strict=True)
         ]
+
+    def _chosen(self, logits: np.ndarray) -> str | list[str]:
+        names = self.settings.labels
+        return [names[i] for i in np.flatnonzero(logits > 0)] if self.settings.multi_label else names[logits.argmax()]
+
+    def figures(
+        self, records: Sequence[Record], pieces: list[list[Piece]], outputs: list[list[np.ndarray]]
+    ) -> dict[str, float]:
+        """Without the scores, which for thousands of classes would take gigabytes."""
+        return self.score(records, [{"label": self._chosen(own[0])} for own in outputs])
 
     def compare(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Iterator[Comparison]:
         names, is_multi = self.settings.labels, self.settings.multi_label

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from plm_jax.hashing import fold
-from plm_jax.models.transformer import Encoder, Ids, Picked, Seeds, continues, pick, positions_within
+from plm_jax.models.transformer import Encoder, Ids, Picked, Seeds, continues, members, pick, positions_within
 from plm_jax.objective import Term, Terms
 from plm_jax.objectives.gpt import summed_token_loss
 
@@ -22,7 +22,7 @@ def decoded(
 ) -> tuple[Array, Terms]:
     """A text's vector is that of its last token. A symmetric pair adds those of both orders."""
     segments, starts = fields["segments"], fields["starts"]
-    lengths = _members(segments, starts).sum(axis=-1)
+    lengths = members(segments, starts.shape[1]).sum(axis=-1)
     lasts = None if per_token else starts + (lengths - 1).clip(0)
     orders = [fields["ids"], *([other_order(fields["ids"], segments, fields["types"], starts)] if symmetric else [])]
     x, total = jnp.zeros((), backbone.compute.dtype), jnp.zeros(())
@@ -39,15 +39,11 @@ def decoded(
 
 def other_order(ids: Ids, segments: Ids, types: Ids, starts: Picked) -> Ids:
     """`start B delimiter A extract` from `start A delimiter B extract`, in which B and what follows have type 1."""
-    members, own = _members(segments, starts), (segments - 1).clip(0)
-    first, second = (pick((members & (types == kind)[:, None]).sum(axis=-1), own) - 1 for kind in (0, 1))
+    inside, own = members(segments, starts.shape[1]), (segments - 1).clip(0)
+    first, second = (pick((inside & (types == kind)[:, None]).sum(axis=-1), own) - 1 for kind in (0, 1))
     place = positions_within(segments)
     stays = (place == 0) | (place > first + second) | (segments == 0)
     source = jnp.select(
         [stays, place <= second, place == second + 1], [place, place + first, first], place - second - 1
     )
     return pick(ids, jnp.arange(ids.shape[1]) - place + source)
-
-
-def _members(segments: Ids, starts: Picked) -> Bool[Array, "B K L"]:
-    return segments[:, None] == jnp.arange(1, starts.shape[1] + 1)[:, None]

@@ -1,6 +1,7 @@
 """Records as network inputs, and those as packed training batches."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -121,7 +122,7 @@ def _cheapest_rows(strata: list[np.ndarray], batch_size: int, width: int) -> tup
     """A row's length and its most examples. Long rows pack more tightly, and cost more attention."""
     dice = fold(root(0), np.arange(max(1, _TRIAL_EXAMPLES // batch_size) * batch_size)).tolist()
     drawn = [int((own := strata[place % len(strata)])[die % len(own)]) for place, die in enumerate(dice)]
-    batches = [drawn[start : start + batch_size] for start in range(0, len(drawn), batch_size)]
+    batches = list(itertools.batched(drawn, batch_size))
     shortest = math.ceil(strata[-1][-1] / 8) * 8
     shapes = [(length, math.ceil(2 * length / np.mean(drawn))) for length in range(shortest, shortest + 136, 8)]
     return min(shapes, key=lambda shape: max(len(pack(b, *shape)) for b in batches) * shape[0] * (2 * width + shape[0]))

@@ -32,11 +32,11 @@ _COLUMNS = ("label labels score", "value target rating stars similarity similari
 
 
 class RegressSettings(TaskSettings):
-    mean: float | None = None
-    scale: pydantic.PositiveFloat | None = None
-    pair: bool | None = None
+    mean: float | None = None  # values are learned as distances from this; found if unset
+    scale: pydantic.PositiveFloat | None = None  # the unit of those distances; found if unset
+    pair: bool | None = None  # whether an example is two texts; found if unset
     symmetric: bool = True  # a decoder then reads a pair in both orders
-    metric: Literal["pearson", "spearman", "rmse", "loss"] = "loss"
+    metric: Literal["pearson", "spearman", "rmse", "loss"] = "loss"  # chooses the best checkpoint
 
 
 @register("regress")
@@ -58,8 +58,10 @@ class Regress(Task):
         values = np.array([record.label for record in records])
         if values.min() == values.max():
             raise UserError(f"{records[0].where.file} has only the value {values[0]:g}. Check data.label.")
-        if len(values) > 3 and values[-1] > values[:-1].max() and np.isclose(values[-1], values[:-1].sum()):
-            raise UserError(f"{records[-1].where}: this is the total of the rows above. Remove it.")
+        top, rest = records[int(values.argmax())].where, np.delete(values, values.argmax())
+        is_last = all(each.where.number <= top.number for each in records if each.where.file == top.file)
+        if is_last and len(rest) > 2 and values.max() > rest.max() and np.isclose(values.max(), rest.sum()):
+            raise UserError(f"{top}: this is the total of the rows above. Remove it.")
         return {"mean": float(values.mean()), "scale": float(values.std()), "pair": records[0].text_pair is not None}
 
     def targets(self, records: Sequence[Record]) -> np.ndarray:

@@ -45,13 +45,14 @@ _HELD_OUT_GROUP = 32  # pairs
 
 
 class SaseSettings(TaskSettings):
-    margin: Annotated[float, pydantic.Field(gt=0, le=2)] = 0.4
-    negatives: Literal["semi-hard", "hardest"] = "semi-hard"
-    pooling: Literal["mean", "cls"] = "mean"
+    margin: Annotated[float, pydantic.Field(gt=0, le=2)] = 0.4  # of the triplet loss
+    negatives: Literal["semi-hard", "hardest"] = "semi-hard"  # which of a group's other texts is a pair's negative
+    pooling: Literal["mean", "cls"] = "mean"  # a text's vector
+    # of a side, among which a pair finds its negatives
     group_tokens: Annotated[int, pydantic.Field(ge=16, le=8192)] = 512
-    positive: str | None = None
-    at_least: float | None = None
-    metric: Literal["spearman", "pearson", "accuracy", "loss"] | None = None
+    positive: str | None = None  # the label of a paraphrase; found if unset
+    at_least: float | None = None  # or its least score; found if unset
+    metric: Literal["spearman", "pearson", "accuracy", "loss"] | None = None  # chooses the best checkpoint
 
 
 def triplet_losses(

@@ -11,7 +11,7 @@ from plm_jax.data.records import Record, open_tables
 from plm_jax.data.tokenizer import Tokenizer
 from plm_jax.errors import UserError
 from plm_jax.models.architecture import Architecture
-from plm_jax.settings import Config, Source
+from plm_jax.settings import Config, Data, Source
 from plm_jax.tasks.task import Section, Task
 
 
@@ -40,6 +40,12 @@ def read_files(kind: type[Task], settings: Any, config: Config) -> tuple[list[Re
     pair = records_of(train)[0].text_pair is not None
     needs = dataclasses.replace(needs, pair=pair, remembered=train[0].table.columns)
     return train, [read for source in data.sources("eval") for read in read_labelled(kind, source, needs)]
+
+
+def with_chosen_share[D: Data](data: D, typed: Container[str]) -> D:
+    """A held-out share that the user chose has no limit in MB, unless that was chosen too."""
+    is_open = "data.held_out" in typed and "data.held_out_mb" not in typed
+    return data.model_copy(update={"held_out_mb": 1e6}) if is_open else data
 
 
 def open_dataset(kind: type[Task], settings: Any, config: Config, tokenizer: Tokenizer) -> Dataset:

@@ -23,6 +23,7 @@ from plm_jax.data.records import Record
 from plm_jax.data.segment import UNSPACED
 from plm_jax.data.tokenizer import Tokenizer, Tokens
 from plm_jax.errors import UserError
+from plm_jax.models.transformer import members
 from plm_jax.objective import Term, Terms, register
 from plm_jax.settings import Settings
 from plm_jax.tasks.pieces import Piece, framed, room
@@ -34,10 +35,10 @@ _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}\u3000-\u303f\uff01-
 
 
 class SpanSettings(TaskSettings):
-    overlap: pydantic.NonNegativeInt = 128
-    longest_answer: pydantic.PositiveInt | None = None
-    unanswerable: bool | None = None
-    metric: Literal["f1", "exact_match", "loss"] = "f1"
+    overlap: pydantic.NonNegativeInt = 128  # tokens that neighbouring windows share, at most half a window
+    longest_answer: pydantic.PositiveInt | None = None  # in tokens; found if unset, and then at least 30
+    unanswerable: bool | None = None  # whether the answer may be empty; found if unset
+    metric: Literal["f1", "exact_match", "loss"] = "f1"  # chooses the best checkpoint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +115,7 @@ class Span(Task):
         return [list(windows(*each)) for each in zip(records, questions, strict=True)]
 
     def terms(self, logits: Array, fields: DeviceFields) -> Terms:
-        slots = jnp.arange(1, fields["starts"].shape[1] + 1)[:, None]
-        own = (fields["segments"][:, None] == slots) & fields["allowed"][:, None]
+        own = members(fields["segments"], fields["starts"].shape[1]) & fields["allowed"][:, None]
         totals = jax.nn.logsumexp(jnp.where(own[..., None], logits[:, None], -1e9), axis=2)
         chosen = jnp.take_along_axis(logits, fields["starts"][..., None] + fields["targets"], axis=1)
         return {"span": Term.over((totals - chosen).mean(axis=-1), fields["usable"])}

@@ -32,10 +32,10 @@ _PREFIXES = {"M": "I", "L": "E", "U": "S"}  # BMES and BILOU, in the letters tha
 
 
 class TagSettings(TaskSettings):
-    labels: LabelNames | None = None
-    soft_labels: bool = False
+    labels: LabelNames | None = None  # in order; found if unset
+    soft_labels: bool = False  # learns from a record's `scores`, where it has them
     scores: bool = False  # predictions then have each word's probabilities
-    metric: Literal["f1", "accuracy", "loss"] | None = None
+    metric: Literal["f1", "accuracy", "loss"] | None = None  # chooses the best checkpoint
 
 
 @register("tag")

@@ -51,7 +51,7 @@ class Comparison(NamedTuple):
 class TaskSettings(Settings):
     lm_weight: pydantic.NonNegativeFloat = 0.5  # of a decoder's language-model loss on the task's inputs
     token_dropout: Rate = 0  # the share of an encoder's tokens that training masks
-    speakers: bool | None = None  # whether an encoder reads conversations with their turns and roles
+    speakers: bool | None = None  # whether an encoder reads conversations with their turns and roles; found if unset
 
 
 class Task(Objective):
@@ -168,7 +168,8 @@ class Task(Objective):
             return kernel, bias
         if not are_same(self.settings.labels, earlier["labels"]):
             return None
-        order = [Labels(earlier["labels"]).index(name, "") for name in self.settings.labels]
+        theirs = Labels(earlier["labels"])
+        order = [theirs.index(name, "") for name in self.settings.labels]
         return kernel[:, order], bias[order]
 
     def exported(self, weights: Weights) -> tuple[Weights, dict[str, Any]]:
