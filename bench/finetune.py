@@ -18,14 +18,18 @@ import time
 from pathlib import Path
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-SHARED = {"batch_size": 32, "seq_len": 128}
 RATE = 1e-4
 CASES = {  # preset, training file, evaluation file, epochs and metric
     "trec": ("classify", "trec/TREC.train.all", "trec/TREC.test.all", 2, "accuracy"),
     "mrpc": ("classify", "glue/MRPC/train.tsv", "glue/MRPC/dev.tsv", 3, "accuracy"),
     "sts-b": ("regress", "glue/STS-B/train.tsv", "glue/STS-B/dev.tsv", 3, "pearson"),
     "wnut-17": ("tag", "wnut17/wnut17train.conll", "wnut17/emerging.dev.conll", 3, "f1"),
+    "reviews": ("classify", "chnsenticorp/test.tsv", "chnsenticorp/dev.tsv", 2, "accuracy"),
 }
+
+
+def sizes(task):
+    return {"batch_size": 32, "seq_len": 512 if task == "reviews" else 128}
 
 
 def timed(command, **options):
@@ -39,7 +43,7 @@ def timed(command, **options):
 def ours(task, data, seed):
     preset, train, held_out, epochs, metric = CASES[task]
     with tempfile.TemporaryDirectory() as scratch:
-        settings = SHARED | {"init": MODEL, "epochs": epochs, "seed": seed, "out": f"{scratch}/run"}
+        settings = sizes(task) | {"init": MODEL, "epochs": epochs, "seed": seed, "out": f"{scratch}/run"}
         settings |= {"optimizer.lr": RATE, "data.train": data / train, "data.eval": data / held_out}
         settings |= {"eval.every": 10**6, "data.encoding": "latin-1" if task == "trec" else "utf-8"}
         command = [Path(sys.executable).with_name("plm"), "train", preset, *(f"{k}={v}" for k, v in settings.items())]
@@ -51,9 +55,16 @@ def ours(task, data, seed):
 def peer(python, task, data, seed, precision, grouped=False):
     _, train, held_out, epochs, metric = CASES[task]
     with tempfile.TemporaryDirectory() as scratch:
-        settings = SHARED | {"model": MODEL, "task": task, "epochs": epochs, "seed": seed, "out": scratch, "lr": RATE}
+        settings = sizes(task) | {
+            "model": MODEL,
+            "task": task,
+            "epochs": epochs,
+            "seed": seed,
+            "out": scratch,
+            "lr": RATE,
+        }
         settings |= {"train": str(data / train), "eval": str(data / held_out)}
-        settings |= {"precision": precision, "grouped": grouped, "allocator": True}
+        settings |= {"precision": precision, "grouped": grouped}
         seconds, output = timed([python, Path(__file__).with_name("trainer_peer.py"), json.dumps(settings)])
     side = f"Trainer, {precision}" + ", grouped" * grouped
     return report(side, task, seconds, json.loads(output.splitlines()[-1])[metric])

@@ -10,7 +10,8 @@ import argparse
 import subprocess
 import sys
 
-from step import measure
+from step import command
+from turns import in_turns
 
 BASE = {"method": "roberta", "layers": 12, "width": 768, "rows": 128, "length": 512}
 GPT2 = BASE | {"method": "gpt", "rows": 32, "length": 1024, "vocabulary": 50_257}
@@ -25,6 +26,11 @@ CASES = {  # the shape, our settings, and the peer's if it runs
 }
 
 
+def measure(python, side, **settings):
+    """Alone, since JAX takes most of a GPU's memory."""
+    return in_turns([command(python, side, **settings)], 1)[0]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peer", default=sys.executable, help="a Python that has torch and transformers")
@@ -35,12 +41,10 @@ def main():
     print("\n| Case | Rows | plm-jax, tokens/s | transformers | With torch.compile | Ratio |\n" + "|---" * 6 + "|")
     for name in options.cases or CASES:
         shape, ours, theirs = CASES[name]
-        common = shape | {"precision": "bfloat16", "seconds": 2}
+        common = shape | {"precision": "bfloat16"}
         own, cells = measure(sys.executable, "ours", **common, settings=ours), " | | "
         if theirs:
-            rates = [
-                measure(options.peer, "peer", **common, compiled=c, allocator=False, settings=theirs) for c in (0, 1)
-            ]
+            rates = [measure(options.peer, "peer", **common, compiled=c, settings=theirs) for c in (0, 1)]
             cells = f"{rates[0]:,.0f} | {rates[1]:,.0f} | {own / max(rates):.2f}"
         print(f"| {name} | {shape['rows']} x {shape['length']} | {own:,.0f} | {cells} |", flush=True)
 

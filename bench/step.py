@@ -3,33 +3,33 @@
     python bench/step.py --peer PYTHON_WITH_TORCH [--method gpt] [--precision float32]
 
 Both sides train the paper's network on full rows: vocabulary 30,522, length 128, dropout 0.1, 15% targets, AdamW.
-Each measurement has a process to itself. The peer is tried in both precisions, with our allocator setting and with
-torch.compile, and its best result counts.
+The peer has our precision and our allocator setting. It runs with and without torch.compile, and its better result
+counts.
 """
 
 import argparse
 import json
 import re
-import statistics
-import subprocess
 import sys
 import time
-from pathlib import Path
 
-VOCABULARY, LENGTH = 30_522, 128
+from turns import in_turns, peak_command, serve, share_our_allocator
+
+VOCABULARY, LENGTH, TURNS = 30_522, 128, 4
 CASES = {"mini": {"layers": 4, "width": 256, "rows": 32}, "base": {"layers": 12, "width": 768, "rows": 8}}
 
 
-def tokens_per_second(step, tokens, seconds):
-    """The median over at least five steps, after three that compile and warm up."""
-    for _ in range(3):
+def turns_of(side, settings):
+    """A turn is at least two steps and two seconds. The first also compiles, and lets the heap settle."""
+    step = {"ours": ours, "peer": peer}[side](**settings)
+    for _ in range(2):
         step()
-    times = []
-    while len(times) < 5 or sum(times) < seconds:
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return tokens / statistics.median(times)
+    while True:
+        began, steps = time.perf_counter(), 0
+        while steps < 2 or time.perf_counter() - began < 2:
+            step()
+            steps += 1
+        yield steps * settings["rows"] * settings.get("length", LENGTH)
 
 
 def spellings(count):
@@ -42,24 +42,13 @@ def spellings(count):
     return np.array([[258, *word, 259] + [260] * (48 - len(word)) for word in words], np.int16)
 
 
-def ours(method, layers, width, rows, precision, length=LENGTH, vocabulary=VOCABULARY, seconds=20, settings=None):
-    from plm_jax import heap
-
-    heap.keep_freed_memory()
-    import jax
-    import numpy as np
-
-    from plm_jax import hardware
+def our_objective(method, layers, width, rows, precision, length=LENGTH, vocabulary=VOCABULARY, settings=None):
     from plm_jax.config import load_config
     from plm_jax.data.tokenizer import Vocabulary
     from plm_jax.kernels import choose_compute
     from plm_jax.machine import this_machine
-    from plm_jax.memory import Footprint
     from plm_jax.models.architecture import Architecture
     from plm_jax.objective import resolve
-    from plm_jax.optim import optimizer
-    from plm_jax.sharding import make_mesh, put_batch
-    from plm_jax.step import Trainer
 
     overrides = {"model.layers": layers, "model.width": width, "hardware.precision": precision}
     overrides |= {"objective.generator_share": 0.25} if method == "electra" else {}
@@ -68,17 +57,35 @@ def ours(method, layers, width, rows, precision, length=LENGTH, vocabulary=VOCAB
     arch = Architecture.of(config.model, vocabulary + 256 * (method == "elmo"), length)
     compute = choose_compute(config, arch, this_machine(), train=True)
     kind, settings = resolve(config.objective)
-    objective = kind(settings, arch, Vocabulary(vocabulary, 0, 2, 3, 4, 1, special=(0, 1, 2, 3, 4)), compute)
+    return config, kind(settings, arch, Vocabulary(vocabulary, 0, 2, 3, 4, 1, special=(0, 1, 2, 3, 4)), compute)
 
+
+def ours(**case):
+    from plm_jax import heap
+
+    heap.keep_freed_memory()
+    import jax
+    import numpy as np
+
+    from plm_jax import hardware
+    from plm_jax.machine import this_machine
+    from plm_jax.memory import Footprint
+    from plm_jax.optim import optimizer
+    from plm_jax.sharding import make_mesh, put_batch
+    from plm_jax.step import Trainer
+
+    config, objective = our_objective(**case)
+    arch, compute, vocabulary = objective.arch, objective.compute, objective.vocabulary.size
+    rows, length = config.batch_size, config.seq_len
     each = Footprint(arch, compute, this_machine(), config.hardware).micro_batch(length, rows)
     shape = hardware.split(each, rows).rows(rows).shape
     rng, mesh = np.random.default_rng(0), make_mesh()
     ids, seeds = rng.integers(5, vocabulary, (*shape, length), np.int32), rng.integers(0, 2**32, shape, np.uint32)
     ids[..., 0], ids[..., -1] = 2, 3
     fields = {"ids": ids, "segments": np.ones_like(ids), "seeds": seeds, "mask_seeds": seeds}
-    fields |= {"spellings": spellings(ids.size).reshape(*ids.shape, -1)} if method == "elmo" else {}
+    fields |= {"spellings": spellings(ids.size).reshape(*ids.shape, -1)} if arch.bilm else {}
     batch = put_batch({"text": fields}, mesh)
-    trainer = Trainer(objective, optimizer(config.optimizer, compute.dtype, layers), mesh, batch)
+    trainer = Trainer(objective, optimizer(config.optimizer, compute.dtype, arch.layers), mesh, batch)
     state = trainer.initial_state(0)
 
     def step():
@@ -87,29 +94,11 @@ def ours(method, layers, width, rows, precision, length=LENGTH, vocabulary=VOCAB
         heap.release_gaps()
         jax.block_until_ready((state, outcome))
 
-    peak = this_machine().peak_flops(compute.dtype)
-    rate = tokens_per_second(step, rows * length, seconds)
-    print(f"{rate * objective.flops(length) / peak:.0%} of the peak of {peak / 1e9:,.0f} GFLOP/s", file=sys.stderr)
-    return rate
+    return step
 
 
-def peer(
-    method,
-    layers,
-    width,
-    rows,
-    precision,
-    compiled,
-    allocator,
-    length=LENGTH,
-    vocabulary=VOCABULARY,
-    seconds=20,
-    settings=None,
-):
-    if allocator:  # the setting that we use helps PyTorch too
-        import runpy
-
-        runpy.run_path(str(Path(__file__).parents[1] / "plm_jax/heap.py"))["keep_freed_memory"]()
+def peer(method, layers, width, rows, precision, compiled, length=LENGTH, vocabulary=VOCABULARY, settings=None):
+    share_our_allocator()
     import step_peer
     import torch
 
@@ -127,49 +116,53 @@ def peer(
         adamw.zero_grad()
         loss.item()
 
-    return tokens_per_second(step, rows * length, seconds)
+    return step
 
 
-def measure(python, side, **settings):
-    command = [python, __file__, "--one", json.dumps([side, settings])]
-    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
-    rate = float(result.stdout.split()[-1])
-    print(f"{side} {settings}: {rate:,.0f}", file=sys.stderr)
-    return rate
+def command(python, side, **settings):
+    return [python, __file__, "--one", json.dumps([side, settings])]
 
 
-def best_peer(python, case, precision):
-    """Changes one setting at a time, and keeps each change that helps."""
-    best = {"precision": precision or "float32", "compiled": False, "allocator": True}
-    rate = measure(python, "peer", **case, **best)
-    for change in [{"precision": "bfloat16"}] * (not precision) + [{"allocator": False}, {"compiled": True}]:
-        if (changed := measure(python, "peer", **case, **best | change)) > rate:
-            rate, best = changed, best | change
-    return rate, best
+def best_precision():
+    from plm_jax.machine import this_machine
+
+    return this_machine().dtype
+
+
+def peers(python, case):
+    return [command(python, "peer", **{"precision": best_precision()} | case, compiled=each) for each in (False, True)]
+
+
+def compare(python, case):
+    """Tokens a second, ours and the peer's at its best; and our share of the peak."""
+    case = {"precision": best_precision()} | case
+    commands = [command(sys.executable, "ours", **case), peak_command(case["precision"]), *peers(python, case)]
+    own, peak, *theirs = in_turns(commands, TURNS)
+    print(
+        f"{case}: {own:,.0f}; {theirs[0]:,.0f}, compiled {theirs[1]:,.0f}; {peak / 1e9:,.0f} GFLOP/s", file=sys.stderr
+    )
+    return own, max(theirs), own * our_objective(**case)[1].flops(case.get("length", LENGTH)) / peak
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peer", default=sys.executable, help="a Python that has torch and transformers")
-    parser.add_argument("--precision", choices=["float32", "bfloat16"], help="both sides; otherwise each one's best")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], help="by default, bfloat16 if it is native")
     parser.add_argument("--method", choices=["roberta", "electra", "gpt", "elmo"], default="roberta")
     parser.add_argument("--size", choices=list(CASES), help="only this one")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
-        side, settings = json.loads(options.one)
-        print({"ours": ours, "peer": peer}[side](**settings))
+        serve(turns_of(*json.loads(options.one)))
         return
 
-    print("| Model | plm-jax, tokens/s | transformers, tokens/s | Ratio | The peer's best settings |")
-    print("|---" * 5 + "|")
+    print("| Model | plm-jax, tokens/s | transformers, tokens/s | Ratio | Of the peak |\n" + "|---" * 5 + "|")
     for name in [options.size] if options.size else CASES:
         case = CASES[name] | {"method": options.method} | ({"layers": 2} if options.method == "elmo" else {})
-        own = measure(sys.executable, "ours", **case, precision=options.precision or "auto")
-        rate, best = best_peer(options.peer, case, options.precision)
-        described = ", ".join(value if key == "precision" else key for key, value in best.items() if value)
+        own, theirs, share = compare(options.peer, case | {"precision": options.precision or best_precision()})
         print(
-            f"| {name}, batch {case['rows']} | {own:,.0f} | {rate:,.0f} | {own / rate:.2f} | {described} |", flush=True
+            f"| {name}, batch {case['rows']} | {own:,.0f} | {theirs:,.0f} | {own / theirs:.2f} | {share:.0%} |",
+            flush=True,
         )
 
 

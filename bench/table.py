@@ -2,13 +2,12 @@
 
     python bench/table.py DATA --peer PYTHON_WITH_TORCH [--out FILE] [ROW ...]
 
-DATA holds enwiki/, sentence_bank/, trec/, glue/, sgd/ and wn18rr/. All rows take about two hours on two cores, and
-`recipe` half of that. Each measurement has a process to itself, and nothing else should run meanwhile.
+DATA holds enwiki/, sentence_bank/, trec/, chnsenticorp/, sgd/ and wn18rr/. All rows take about two hours on two
+cores, and `recipe` half of that. Nothing else should run meanwhile.
 """
 
 import argparse
 import gzip
-import json
 import os
 import statistics
 import subprocess
@@ -17,9 +16,12 @@ import tempfile
 from pathlib import Path
 
 import data
+import embed
 import finetune
 import step
 from finetune import timed
+from step import TURNS
+from turns import in_turns
 
 from plm_jax.data.readers import list_files, read_documents
 from plm_jax.metrics import logged_rows
@@ -30,16 +32,27 @@ MINI = {"model.size": "mini", "batch_size": 32, "seq_len": 128, "tokenizer.vocab
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
-def train(options, preset, **settings):
-    """The seconds of the whole command, and its log. Calls share a cache, unless `cache` names another."""
-    out, cache = Path(tempfile.mkdtemp(dir=options.scratch)), settings.pop("cache", "cache")
-    settings = MINI | {"data.train": options.data / "enwiki", "out": out} | settings
-    command = [PLM, "train", preset, *(f"{key}={value}" for key, value in settings.items())]
-    return timed(command, env=os.environ | {"PLM_CACHE": str(options.scratch / cache)})[0], list(logged_rows(out))
+def words(options, **settings):
+    settings = MINI | {"data.train": options.data / "enwiki", "out": tempfile.mkdtemp(dir=options.scratch)} | settings
+    return [f"{key}={value}" for key, value in settings.items()]
 
 
-def median(rows, figure):
-    return statistics.median(row[figure] for row in rows[len(rows) // 2 :])
+def train(options, preset, cache="cache", **settings):
+    """The seconds of the whole command, and the last row of its log."""
+    out, environment = Path(tempfile.mkdtemp(dir=options.scratch)), {"PLM_CACHE": str(options.scratch / cache)}
+    seconds, _ = timed([PLM, "train", preset, *words(options, out=out, **settings)], env=os.environ | environment)
+    return seconds, list(logged_rows(out))[-1]
+
+
+def real_steps(options, unit, preset, **settings):
+    return [sys.executable, HERE / "real_steps.py", unit, preset, *words(options, **settings)]
+
+
+def against_peer(options, preset, **settings):
+    """Tokens a second on real text, and those of transformers at its best on full rows."""
+    case = step.CASES["mini"] | {"method": preset, "vocabulary": MINI["tokenizer.vocab_size"]}
+    own, *theirs = in_turns([real_steps(options, "tokens", preset, **settings), *step.peers(options.peer, case)], TURNS)
+    return own, max(theirs)
 
 
 def rates(work, ours, theirs, target, unit="tokens/s"):
@@ -51,25 +64,24 @@ def times(work, ours, theirs, target):
 
 
 def recipe(options):
-    """`fast` gets ever more time until it reaches the loss. transformers' time is ours, scaled by the steps' speeds."""
+    """`fast` gets ever more steps until it reaches the loss. transformers' time is ours, scaled by step speed."""
     rare = {"eval.every": 10**6}
-    classic, rows = train(options, "roberta", time=f"{options.minutes}m", **rare, **{"optimizer.lr": 1e-3})
-    for share in 16, 12, 8, 6, 4, 2, 1:
-        seconds, own = train(options, "fast", time=f"{options.minutes / share:.2f}m", **rare)
-        if own[-1]["eval/loss"] <= rows[-1]["eval/loss"]:
-            case = step.CASES["mini"] | {"method": "roberta", "vocabulary": MINI["tokenizer.vocab_size"]}
-            slower = median(rows, "tokens_per_second") / step.best_peer(options.peer, case, None)[0]
-            work = f"To a held-out loss of {rows[-1]['eval/loss']:.2f}, against the classic recipe"
-            return [
-                times(f"{work} here", seconds, classic, 6),
-                times(f"{work} on transformers", seconds, classic * slower, 20),
-            ]
+    classic, goal = train(options, "roberta", time=f"{options.minutes}m", **rare, **{"optimizer.lr": 1e-3})
+    for share in 64, 48, 32, 24, 16, 12, 8, 6, 4, 2, 1:
+        seconds, own = train(options, "fast", steps=max(1, goal["step"] // share), **rare)
+        print(f"{goal}\n{own}", file=sys.stderr)
+        if own["eval/loss"] <= goal["eval/loss"]:
+            here, there = against_peer(options, "roberta")
+            work = f"To a held-out loss of {goal['eval/loss']:.2f}, against the classic recipe"
+            yield times(f"{work} here", seconds, classic, 6)
+            yield times(f"{work} on transformers", seconds, classic * here / there, 20)
+            return
     sys.exit("fast did not reach the classic recipe's loss")
 
 
 def one_step(options, work, target, **case):
-    ours = step.measure(sys.executable, "ours", **case, precision="auto")
-    return rates(work, ours, step.best_peer(options.peer, case, None)[0], target)
+    own, theirs, share = step.compare(options.peer, case)
+    return rates(f"{work} ({share:.0%} of the peak)", own, theirs, target)
 
 
 def masked_steps(options):
@@ -80,32 +92,31 @@ def masked_steps(options):
 
 
 def other_steps(options):
-    """Pairs are packed, so our side of that row is a real run, and counts no padding."""
-    _, rows = train(options, "bert", steps=100, phases=[])
-    case = step.CASES["mini"] | {"method": "bert", "vocabulary": MINI["tokenizer.vocab_size"]}
-    yield rates(
-        "BERT pairs, 4×256", median(rows, "tokens_per_second"), step.best_peer(options.peer, case, None)[0], 2.5
-    )
+    """Pairs are packed, so our side of that row has real ones, and counts no padding."""
+    yield rates("BERT pairs, 4×256", *against_peer(options, "bert", phases=[]), 2.5)
     for method in "electra", "gpt":
         yield one_step(options, f"{method.upper()} step, 4×256", 2.5, **step.CASES["mini"], method=method)
 
 
 def fine_tuning(options):
-    for task, texts in ("trec", "short texts"), ("mrpc", "pairs of sentences"):
+    for task, texts in ("trec", "short texts"), ("reviews", "texts of up to 512 tokens"):
         ours = finetune.ours(task, options.data, 0)[0]
-        theirs = min(finetune.peer(options.peer, task, options.data, 0, "bfloat16", by)[0] for by in (False, True))
-        yield times(f"Fine-tuning, the whole command, {texts}", ours, theirs, 2)
+        for grouped in False, True:
+            theirs = finetune.peer(options.peer, task, options.data, 0, step.best_precision(), grouped)[0]
+            yield times(f"Fine-tuning on {texts}" + ", the peer grouping by length" * grouped, ours, theirs, 2)
 
 
-def embedding(options):
-    """Every side runs in float32, which is the default of each."""
-    speeds = {}
-    for side, python in ("ours", sys.executable), ("peer", options.peer), ("onnx", options.peer):
-        command = [python, HERE / "embed.py", options.data / "sentence_bank", "--peer", python, "--side", side]
-        figures = json.loads(timed([*command, "--count", 10_000])[1].partition(" ")[2])
-        print(side, figures, file=sys.stderr)
-        speeds[side] = max(value for name, value in figures.items() if name.startswith("sentences/s"))
-    yield rates("Embedding 10,000 texts", speeds.pop("ours"), max(speeds.values()), 1.5, "texts/s")
+def inference(options):
+    """The command's row has its start-up and compilation, and the peer's side of it has neither."""
+    sentences, count = options.data / "sentence_bank", 10_000
+    for work in "predict", "embed":
+        wide, onnx, narrow, torch, peak = embed.speeds(options.peer, sentences, work, count)
+        print(f"{work}: the float32 peak is {peak / 1e9:,.0f} GFLOP/s, and PyTorch makes {torch:,.0f}", file=sys.stderr)
+        yield rates(f"`{work}` in float32", wide, onnx, 1.5, "texts/s")
+        yield rates(f"`{work}` in bfloat16", narrow, max(onnx, torch), 1.5, "texts/s")
+    (file := options.scratch / "texts.txt").write_text("\n".join(embed.sample(sentences, count)))
+    seconds, _ = timed([PLM, "embed", embed.MODELS["embed"], file, "--out", options.scratch / "vectors.npy"])
+    yield rates("`plm embed`, the whole command", count / seconds, onnx, 1.5, "texts/s")
 
 
 def cold_start(options):
@@ -128,7 +139,7 @@ def raw_text(options):
 
 
 def objectives(options):
-    """Shares of the masked-token run's FLOP rate, all in real runs of `fast`."""
+    """Each with the network and the optimizer of `fast`, on real data."""
     graph = {
         "data.train": options.data / "wn18rr/train.tsv.gz",
         "data.entities": options.data / "wn18rr/entity2text.txt.gz",
@@ -136,23 +147,22 @@ def objectives(options):
     own = {name: {} for name in ("mlm", "bert", "structbert", "electra", "gpt")}
     own |= {"kepler": graph | {"seq_len": 32}, "dialogue": {"data.train": options.data / "sgd/train"}}
     own |= {"elmo": {"objective.samples": 2048}}
-    shared, usual = {"steps": 60, "log.every": 5, "data.held_out_mb": 0.02}, None
-    for name, settings in own.items():
-        mfu = median(train(options, "fast", **{"objective.name": name}, **shared, **settings)[1], "mfu")
-        usual = usual or mfu
-        if name != "mlm":
-            yield f"FLOP rate of `{name}`", f"{mfu:.0%} of the peak", f"{usual:.0%}", f"{mfu / usual:.2f}", 0.8
+    commands = [real_steps(options, "flops", "fast", **{"objective.name": name}, **own[name]) for name in own]
+    usual, *others = in_turns(commands, TURNS)
+    for name, rate in zip(list(own)[1:], others, strict=True):
+        yield rates(f"`{name}`, against `mlm`", rate / 1e9, usual / 1e9, 0.8, "GFLOP/s")
 
 
 def overhead(options):
-    """Two lengths of one command differ by 500 steps with their input and logs, and a checkpoint."""
-    short, long = [train(options, "fast", steps=steps, **{"data.held_out": 0})[0] for steps in (1, 50, 550)][1:]
-    case = step.CASES["mini"] | {"method": "fast", "vocabulary": MINI["tokenizer.vocab_size"]}
-    bare = step.measure(sys.executable, "ours", **case, precision="auto", settings={"optimizer.name": "muon"})
-    yield rates("The whole loop, against the bare step", 500 * 32 * 128 / (long - short), bare, 0.97)
+    """The loop is timed around steps that do nothing, so this is the most that it can add."""
+    steps = 1000
+    idle = float(timed(real_steps(options, "idle", "fast", steps=steps, **{"data.held_out": 0}))[1]) / steps
+    (rate,) = in_turns([real_steps(options, "tokens", "fast")], TURNS)
+    bare = MINI["batch_size"] * MINI["seq_len"] / rate
+    yield "Input, logs and checkpoints", f"{idle * 1e3:.1f} ms", f"{bare * 1e3:.0f} ms", f"{idle / bare:.1%}", "3%"
 
 
-ROWS = [masked_steps, other_steps, fine_tuning, embedding, cold_start, raw_text, objectives, overhead, recipe]
+ROWS = [masked_steps, other_steps, fine_tuning, inference, cold_start, raw_text, objectives, overhead, recipe]
 
 
 def main():
@@ -175,6 +185,7 @@ def main():
                 print(line, file=stream, flush=True)
 
         options.scratch = Path(scratch)
+        os.environ["PLM_CACHE"] = str(options.scratch / "cache")
         show(f"```\n{machine}```\n\n| Work | plm-jax | Peer | Ratio | Target |\n" + "|---" * 5 + "|")
         for name in options.rows or known:
             for cells in known[name](options):

@@ -6,8 +6,9 @@
 import argparse
 import csv
 import json
-import runpy
 from pathlib import Path
+
+from turns import share_our_allocator
 
 
 def lines(path, encoding="utf-8-sig"):
@@ -20,7 +21,7 @@ def read_trec(path):
 
 def read_glue(path, *columns):
     rows = csv.DictReader(lines(path), delimiter="\t", quoting=csv.QUOTE_NONE)
-    return [((row[columns[0]], row[columns[1]]), row[columns[2]]) for row in rows]
+    return [(tuple(row[column] for column in columns[:-1]), row[columns[-1]]) for row in rows]
 
 
 def read_conll(path):
@@ -34,6 +35,7 @@ READERS = {
     "mrpc": lambda path: read_glue(path, "#1 String", "#2 String", "Quality"),
     "sts-b": lambda path: read_glue(path, "sentence1", "sentence2", "score"),
     "wnut-17": read_conll,
+    "reviews": lambda path: read_glue(path, "text_a", "label"),
 }
 
 
@@ -70,8 +72,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", type=json.loads)
     case = argparse.Namespace(**parser.parse_args().settings)
-    if case.allocator:  # the setting that we use helps PyTorch too
-        runpy.run_path(str(Path(__file__).parents[1] / "plm_jax/heap.py"))["keep_freed_memory"]()
+    share_our_allocator()
     import torch
     import transformers
 

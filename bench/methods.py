@@ -1,0 +1,60 @@
+"""Which method to use: each pre-trains for the same time on the same text, and is then fine-tuned on three tasks.
+
+    python bench/methods.py DATA OUT [--minutes 20] [--seeds 3] [METHOD ...]
+
+DATA holds enwiki/ and the tasks' files below. Scores are those after the last step, so no checkpoint is chosen on the
+file that it is scored on. The same command again resumes.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from finetune import timed
+
+from plm_jax.metrics import logged_rows
+
+METHODS = "mlm", "bert", "structbert", "electra", "gpt", "elmo"
+SHARED = {"model.size": "mini", "batch_size": 32, "seq_len": 128, "tokenizer.vocab_size": 8192}
+OWN = {"elmo": {"tokenizer.vocab_size": 20_000, "objective.samples": 2048}}
+TASKS = {  # preset, training file, evaluation file, metric and encoding
+    "TREC": ("classify", "trec/TREC.train.all", "trec/TREC.test.all", "accuracy", "latin-1"),
+    "MRPC": ("classify", "glue/MRPC/train.tsv", "glue/MRPC/dev.tsv", "accuracy", "utf-8"),
+    "WNUT-17": ("tag", "wnut17/wnut17train.conll", "wnut17/emerging.dev.conll", "f1", "utf-8"),
+}
+
+
+def train(preset, settings):
+    timed([Path(sys.executable).with_name("plm"), "train", preset, *(f"{k}={v}" for k, v in settings.items())])
+
+
+def row(options, method):
+    run = options.out / method / "pre-trained"
+    length = {"time": f"{options.minutes}m", "eval.every": 10**6, "data.train": options.data / "enwiki"}
+    train("fast", SHARED | OWN.get(method, {}) | length | {"objective.name": method, "out": run})
+    cells = [f"`{method}`", f"{list(logged_rows(run))[-1]['step']:,}"]
+    for name, (preset, training, held_out, metric, encoding) in TASKS.items():
+        files = {"data.train": options.data / training, "data.eval": options.data / held_out, "data.encoding": encoding}
+        settings = {"init": run, "seeds": options.seeds, "epochs": 2, "eval.every": 10**6, "out": run.with_name(name)}
+        train(preset, files | settings)
+        summary = json.loads((run.with_name(name) / "seeds.json").read_text())
+        cells.append(f"{100 * summary['mean'][metric]:.1f} ± {100 * summary['std'][metric]:.1f}")
+    return cells
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("methods", nargs="*", choices=METHODS, metavar="METHOD")
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seeds", type=int, default=3, choices=range(2, 11))
+    options = parser.parse_args()
+    print(f"| Method | Steps | {' | '.join(TASKS)} |\n" + "|---" * (2 + len(TASKS)) + "|")
+    for method in options.methods or METHODS:
+        print(f"| {' | '.join(row(options, method))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
