@@ -1,6 +1,7 @@
 """The manual's commands, links and example hold."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -42,6 +43,11 @@ def test_commands_name_real_verbs_options_presets_and_keys():
             resolve({key: value for key, value in section.items() if key == "name" or f"objective.{key}" in overrides})
             checked += 1
     assert checked > 20
+
+
+def test_the_settings_page_is_what_the_types_give():
+    page = runpy.run_path(str(ROOT / "docs/settings.py"))["page"]()
+    assert page == (ROOT / "docs/settings.md").read_text("utf-8"), "run python docs/settings.py"
 
 
 def test_an_objective_from_outside_the_package_learns(small, tmp_path):
