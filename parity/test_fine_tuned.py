@@ -11,6 +11,7 @@ from torchmetrics.functional.text import squad
 
 import plm_jax
 from plm_jax.data.records import Record
+from plm_jax.hardware import COMPILER_OPTIONS
 from plm_jax.tasks.span import Span
 
 from reference import TEXTS, load_whole
@@ -23,6 +24,12 @@ SENTENCES = [
     "Angela Merkel's office said that Siemens AG and the United Nations would meet in New York City on Monday.",
     "Zbigniew Brzezinski flew Lufthansa from São Paulo to the French Open.",
 ]
+
+
+@pytest.fixture(autouse=True)
+def quick_compiling(monkeypatch):
+    """These compile dozens of programs and run each once. The other files check what LLVM's optimizer makes."""
+    monkeypatch.setitem(COMPILER_OPTIONS, "cpu", {"xla_backend_optimization_level": 0})
 
 
 def theirs(folder, ending):

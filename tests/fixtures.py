@@ -14,6 +14,8 @@ from support import TASKS, make_documents, make_paraphrases, make_records, write
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="plm-tests-")
     os.environ["PLM_CACHE"] = _cache.name
+else:  # the workers fill the cores, and XLA's own threads would only wait for each other
+    os.environ["PJRT_NPROC"] = "1"
 os.environ["STANDIN_ROOT"] = str(Path(os.environ["PLM_CACHE"], "buckets"))
 os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parents[1] / name) for name in ("", "tests/standin"))
 os.environ["JAX_PLATFORMS"] = "cpu"

@@ -16,7 +16,7 @@ from support import PLM, arguments, assert_identical, logged, losses, make_docum
 
 @pytest.fixture(scope="module")
 def long(small):
-    return small | {"steps": 900, "checkpoint.every": 70, "eval.every": 200}
+    return small | {"steps": 500, "checkpoint.every": 40, "eval.every": 100}
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +37,10 @@ def signal_after(command, run, lines, number):
 def test_killed_and_interrupted_runs_end_bit_for_bit_as_an_unbroken_one(long, unbroken, tmp_path):
     run = tmp_path / "run"
     command = ["train", "fast", *arguments(long), f"out={run}"]
-    signal_after(command, run, 140, signal.SIGKILL)  # as a save begins
-    signal_after(command, run, 330, signal.SIGKILL)
-    assert 0 < RunFolder(run).last_step() < 900
-    for lines, number in (450, signal.SIGINT), (600, signal.SIGTERM):
+    signal_after(command, run, 80, signal.SIGKILL)  # as a save begins
+    signal_after(command, run, 190, signal.SIGKILL)
+    assert 0 < RunFolder(run).last_step() < 500
+    for lines, number in (250, signal.SIGINT), (330, signal.SIGTERM):
         errors, status = signal_after(command, run, lines, number)
         assert (status, "Traceback" in errors) == (130, False)
         assert f"Saving step {RunFolder(run).last_step()} and stopping" in errors

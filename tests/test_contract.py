@@ -30,6 +30,8 @@ from support import (
 # Tasks share the heads in which the two encoders differ, and a method's own tests train its other network.
 COVERED = {("regress", "classic"), ("tag", "classic"), ("span", "modern"), ("choice", "modern")}
 COVERED |= {
+    ("bert", "modern"),
+    ("classify", "modern"),
     ("structbert", "classic"),
     ("elmo", "classic"),
     ("elmo", "modern"),

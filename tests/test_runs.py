@@ -1,21 +1,35 @@
 """Starting, refusing, extending, branching and using runs."""
 
+import functools
 import json
 import math
 import shutil
 
 import jax
 import numpy as np
+import optax
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import plm_jax
 from plm_jax import TrainingError, UserError
 from plm_jax.checkpoint import saved_steps
+from plm_jax.config import load_config
 from plm_jax.data.tfds import _serialized
 from plm_jax.folder import RunFolder
+from plm_jax.optim import optimizer
 
-from support import assert_identical, interrupt_at, logged, losses, make_documents, saved_state
+from support import (
+    assert_identical,
+    experiment,
+    interrupt_at,
+    logged,
+    losses,
+    make_documents,
+    saved_state,
+    started,
+    terms_of,
+)
 
 
 @pytest.fixture
@@ -85,12 +99,23 @@ def test_fill_mask_uses_the_context(trained):
         {"optimizer.warmup": 0.5},
         {"optimizer.decay": 1},
         {"optimizer.name": "adamw"},
-        {"optimizer.muon_scale": 1},
-        {"optimizer.beta1": 0.5},
-        {"optimizer.beta2": 0.5},
-        {"optimizer.eps": 0.1},
-        {"optimizer.clip": 0.01},
-        {"optimizer.weight_decay": 1},
+        {"hardware.precision": "bfloat16"},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_setting_changes_the_result(train, plain, change):
+    assert losses(train(**change)) != losses(plain)
+
+
+@functools.cache
+def first_terms(*settings):
+    setup = experiment(dict(settings))
+    return terms_of(setup.objective, *started(setup))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
         {"objective.whole_word": True},
         {"objective.mask_share": 0.5},
         {"objective.random_share": 0},
@@ -98,12 +123,22 @@ def test_fill_mask_uses_the_context(trained):
         {"model.rope_theta": 10},
         {"model.norm_eps": 0.1},
         {"tokenizer.lowercase": True},
-        {"hardware.precision": "bfloat16"},
     ],
     ids=lambda change: next(iter(change)),
 )
-def test_a_setting_changes_the_result(train, plain, change):
-    assert losses(train(**change)) != losses(plain)
+def test_a_setting_changes_the_loss(small, change):
+    assert first_terms(*(small | change).items()) != first_terms(*small.items())
+
+
+@pytest.mark.parametrize("key", ["muon_scale", "beta1", "beta2", "eps", "clip", "weight_decay"])
+def test_a_setting_changes_the_update(key):
+    def second_update(**changes):
+        rule = optimizer(load_config("fast", {"optimizer": changes}).config.optimizer, "float32", 1)
+        params = {"backbone": {"kernel": np.eye(2, dtype="f4"), "bias": np.ones(2, "f4")}}
+        _, state = rule.update(optax.tree.scale(0.1, params), rule.init(params), params)
+        return str(rule.update(optax.tree.scale(-0.4, params), state, params)[0])
+
+    assert second_update(**{key: 0.5}) != second_update()
 
 
 def test_micro_batches_change_neither_rates_nor_losses(train, plain):
