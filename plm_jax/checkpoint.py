@@ -5,6 +5,8 @@ import dataclasses
 import itertools
 import json
 import logging
+import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -183,7 +185,9 @@ class Saver:
         try:
             yield
         except Exception as error:
+            code = re.search(r"os_error_code='(\d+)'", str(error))  # it comes after TensorStore's long paths
+            cause = os.strerror(int(code[1])) if code else str(error)[:300]
             raise hosts.as_outage(error) or TrainingError(
-                f"Saving a checkpoint in {self._folder} failed: {str(error)[:300]}\n"
+                f"Saving a checkpoint in {self._folder} failed: {cause}\n"
                 "Earlier checkpoints are intact. Make room or mend the disk, and run the same command again."
             ) from error

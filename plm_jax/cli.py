@@ -238,6 +238,7 @@ def main() -> None:
     # Results get standard output to themselves, since Gloo and other native libraries print there too.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace")  # as JSON requires, in any locale
     os.dup2(2, 1)
+    sys.unraisablehook = _unless_abandoned
     try:
         app()
     except SystemExit as stop:
@@ -252,6 +253,12 @@ def main() -> None:
     except Exception:
         traceback.print_exc()
         _exit(1)
+
+
+def _unless_abandoned(fault: Any) -> None:
+    """Once one write of a checkpoint has failed, each of TensorStore's others reports to a loop that is gone."""
+    if str(fault.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(fault)
 
 
 def _exit(status: int, message: str = "") -> NoReturn:

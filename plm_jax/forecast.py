@@ -5,7 +5,6 @@ import functools
 import math
 
 import jax
-import optax
 
 from plm_jax import budget
 from plm_jax.config import Request
@@ -112,7 +111,7 @@ def _from_data(request: Request, machine: Machine) -> _Sizes:
     shapes = [(len(each.steps), each.rows, each.row_tokens) for each in stretches]
     example = stretches[0].batches.shuffled(1, Split())
     params = jax.eval_shape(functools.partial(initial_params, experiment.objective, 0), example)
-    return config, experiment.objective, optax.tree.size(params), shapes
+    return config, experiment.objective, sum(leaf.size for leaf in jax.tree.leaves(params)), shapes
 
 
 def _from_settings(request: Request, machine: Machine) -> _Sizes:

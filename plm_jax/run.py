@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import optax
+import jax
 
 from plm_jax import budget, hardware, hosts
 from plm_jax.bucket import locate
@@ -139,7 +139,7 @@ def _first_state(experiment: Experiment, trainer: Trainer, start: int) -> tuple[
 
 def _describe(experiment: Experiment, trainer: Trainer, phases: list[Phase], start: int) -> str:
     arch, compute = trainer.objective.arch, trainer.objective.compute
-    parameters = optax.tree.size(trainer.shapes["params"])
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(trainer.shapes["params"]))
     lines = [
         f"Model         {parameters:,} parameters, {arch.layers} layers of width {arch.width}",
         f"Hardware      {this_machine().describe(compute, trainer.mesh.shape['fsdp'])}"

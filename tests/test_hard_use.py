@@ -14,7 +14,17 @@ import plm_jax
 from plm_jax import UserError
 from plm_jax.files import atomically
 
-from support import PLM, arguments, batch_at, experiment, logged, make_records, write_graph, write_jsonl
+from support import (
+    PLM,
+    arguments,
+    assert_identical,
+    batch_at,
+    experiment,
+    logged,
+    make_records,
+    write_graph,
+    write_jsonl,
+)
 
 
 def capped(*words, file_size=resource.RLIM_INFINITY):
@@ -92,6 +102,13 @@ def test_a_disk_that_fills_during_preparation(small, tmp_path):
     assert_one_message(capped(*words, file_size=4000), 1, str(tmp_path))
     (again,), (fresh,) = plm_jax.prepare("fast", **small, data={"store": tmp_path}), plm_jax.prepare("fast", **small)
     assert (again / "train-00000/tokens.bin").read_bytes() == (fresh / "train-00000/tokens.bin").read_bytes()
+
+
+def test_a_disk_that_fills_during_a_save(small, tmp_path):
+    unbroken, run = plm_jax.train("fast", **small, out=tmp_path / "unbroken"), tmp_path / "run"
+    result = capped("train", "fast", *arguments(small), f"out={run}", file_size=40_000)
+    assert_one_message(result, 1, f"Saving a checkpoint in {run}", "failed: File too large")
+    assert_identical(plm_jax.train("fast", **small, out=run), unbroken)
 
 
 def test_a_failed_write_names_its_file_and_keeps_the_old_one(tmp_path):

@@ -357,3 +357,9 @@ def test_the_held_out_share_is_stratified_and_shares_no_text_with_training():
     assert [sum(record.label == name for record in held_out) for name in counts] == [60, 20, 2, 0]
     assert not {record.text.lower() for record in train} & {record.text.lower() for record in held_out}
     assert split(records[::-1])[1] == held_out[::-1]
+
+
+def test_a_chinese_sheet_with_a_title_and_row_numbers(tmp_path):
+    (tmp_path / "a.csv").write_text("酒店评论,,\r\n序号,评论内容,情感\r\n1,很好,好评\r\n2,太吵,差评\r\n,,\r\n", "gbk")
+    records = read(tmp_path / "a.csv", encoding="gb18030")
+    assert (pairs(records), [record.id for record in records]) == ([("很好", "好评"), ("太吵", "差评")], ["1", "2"])

@@ -16,6 +16,7 @@ TEXTS = (
     "sentence texta content body review comment tweet message utterance document article paragraph reviewtext "
     "commenttext tweettext phrase 文本 内容 评论 句子",
     "question query title headline description abstract input 标题",
+    "评论内容 评价内容 文本内容 正文 问题",
 )
 PAIRS = (
     "text textpair",
@@ -34,8 +35,8 @@ PAIRS = (
     "query passage",
     "query document",
 )
-_IDS = ("id", "idx index uid guid inputstoryid dialogueid conversationid")
-_SERIAL = re.compile(r"|id|idx|index|uid|guid|no|nr|unnamed\d*|.*[^a-z]id")  # never taken for lack of another
+_IDS = ("id", "idx index uid guid inputstoryid dialogueid conversationid", "序号 编号")
+_SERIAL = re.compile(r"|id|idx|index|uid|guid|no|nr|序号|编号|unnamed\d*|.*[^a-z]id")  # never taken for lack of another
 _CHOICE_LISTS = ("choices options endings candidates alternatives",)
 _CHOICE = re.compile(r"(choice|option|ending|alternative|answer|sol|randomfifthsentencequiz|选项)(\d+|[a-h])|a\d|[a-h]")
 _STORY = re.compile(r"inputsentence\d")

@@ -48,6 +48,7 @@ _COLUMNS = (
     "label labels",
     "goldlabel class classes category categories target sentiment intent quality isduplicate y 标签 类别 分类",
     "topic topics tag tags polarity emotion",
+    "情感 情感倾向 情绪 意图 类型",
 )
 _SEPARATORS = re.compile(r"\s*[,;|，；、]\s*")
 
