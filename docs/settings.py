@@ -67,7 +67,8 @@ def rows(kind, prefix):
         if not isinstance(field.default, Settings):
             said = meaning(kind, name)
             assert said, f"{kind.__name__}.{name} needs a comment"
-            yield f"| `{prefix}{name}` | {values(schemas[name])} | {default(field.default)} | {said} |"
+            allowed = "up to a year" if name == "time" else values(schemas[name])  # it is kept in seconds
+            yield f"| `{prefix}{name}` | {allowed} | {default(field.default)} | {said} |"
 
 
 def table(lines, *more):

@@ -20,7 +20,8 @@ from plm_jax.errors import OutageError, TrainingError, UserError
 
 _NO_ROOM = "\nMake room, and run the same command again. PLM_CACHE moves the cache, and data.store the prepared text."
 _NO_RIGHT = "\nCheck its permissions. To build on a read-only run, give it as init= or branch=, with a new out=."
-_ADVICE = {errno.ENOSPC: _NO_ROOM, errno.EDQUOT: _NO_ROOM, errno.EROFS: _NO_RIGHT, errno.EACCES: _NO_RIGHT}
+_ADVICE = dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _NO_ROOM)
+_ADVICE |= dict.fromkeys((errno.EROFS, errno.EACCES), _NO_RIGHT)
 
 app = typer.Typer(
     help="Pre-train and fine-tune language models, and use them.",
@@ -249,7 +250,7 @@ def main() -> None:
         advice = _ADVICE.get(getattr(error, "errno", 0), "")
         _exit(75 if isinstance(error, OutageError) else 1, f"error: {error}{advice}")  # sysexits.h: worth another try
     except MemoryError:
-        _exit(1, "error: the host ran out of memory. Lower batch_size or seq_len.")
+        _exit(1, "error: the host ran out of memory. Lower batch_size or seq_len, or use smaller files.")
     except Exception:
         traceback.print_exc()
         _exit(1)

@@ -159,7 +159,7 @@ class ModelSettings(Settings):
 
 
 class OptimizerSettings(Settings):
-    # `lamb` wants some ten times the rate; `muon` leaves tables, norms and heads to AdamW
+    # `lamb` scales updates to weights and wants ten times the rate; `muon` is for hidden matrices; `adagrad` is ELMo's
     name: Literal["adamw", "lamb", "muon", "adagrad"] = "adamw"
     lr: PositiveFloat = 1e-4  # the peak rate; a task derives it from the width
     # that `lr` is meant for; a smaller batch lowers `lr` by the root of the ratio. Setting `lr` unsets it
@@ -173,7 +173,7 @@ class OptimizerSettings(Settings):
     eps: PositiveFloat = 1e-6  # Adam's
     weight_decay: Annotated[float, Field(ge=0)] = 0.01  # on matrices and tables, not on biases and norms
     clip: PositiveFloat | None = None  # the largest norm of the gradient
-    # heads take the full rate, the top layer this share of it, the next its square, and so on
+    # heads take the full rate, the top layer this share of it, the next its square, and so on to the embeddings
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     frozen: bool = False  # trains the heads alone
 
@@ -232,7 +232,7 @@ class Config(Settings):
     # the length of the run; it, `epochs` and `time` unset each other, and a task derives it
     steps: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     epochs: PositiveFloat | None = None  # each is as many rows as all sources hold
-    # that pre-training may take, in seconds; written as `20m`, `1h30m` or `2d`
+    # that pre-training may take, written with a unit: `90s`, `20m`, `1h30m` or `2d`
     time: Annotated[float, Field(gt=0, le=_YEAR)] | None = None
     fit_to_time: bool = False  # with `time`: chooses `model.size` and `batch_size` too, unless you give them
     # rows, pairs, triples, captions, conversations or a task's examples, over all devices

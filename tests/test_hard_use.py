@@ -99,7 +99,7 @@ def test_thousands_of_classes(trained, tmp_path):
 
 def test_a_disk_that_fills_during_preparation(small, tmp_path):
     words = "prepare", "fast", *arguments(small), f"data.store={tmp_path}"
-    assert_one_message(capped(*words, file_size=4000), 1, str(tmp_path))
+    assert_one_message(capped(*words, file_size=4000), 1, str(tmp_path), "Make room")
     (again,), (fresh,) = plm_jax.prepare("fast", **small, data={"store": tmp_path}), plm_jax.prepare("fast", **small)
     assert (again / "train-00000/tokens.bin").read_bytes() == (fresh / "train-00000/tokens.bin").read_bytes()
 

@@ -360,6 +360,8 @@ def test_the_held_out_share_is_stratified_and_shares_no_text_with_training():
 
 
 def test_a_chinese_sheet_with_a_title_and_row_numbers(tmp_path):
-    (tmp_path / "a.csv").write_text("酒店评论,,\r\n序号,评论内容,情感\r\n1,很好,好评\r\n2,太吵,差评\r\n,,\r\n", "gbk")
+    (tmp_path / "a.csv").write_text(
+        "酒店评论,,\r\n序号,标题,评论内容,情感\r\n1,甲,很好,好评\r\n2,乙,太吵,差评\r\n,,\r\n", "gbk"
+    )
     records = read(tmp_path / "a.csv", encoding="gb18030")
     assert (pairs(records), [record.id for record in records]) == ([("很好", "好评"), ("太吵", "差评")], ["1", "2"])

@@ -15,8 +15,8 @@ TEXTS = (
     "text",
     "sentence texta content body review comment tweet message utterance document article paragraph reviewtext "
     "commenttext tweettext phrase 文本 内容 评论 句子",
+    "评论内容 评价内容 文本内容 正文",
     "question query title headline description abstract input 标题",
-    "评论内容 评价内容 文本内容 正文 问题",
 )
 PAIRS = (
     "text textpair",

@@ -31,7 +31,7 @@ def read_lines(path: Path, encoding: str, *, in_parts: bool = False) -> Iterator
                 if len(line) == MAX_DOCUMENT and not in_parts:
                     raise too_long(path, number)
                 yield line
-    except UserError:
+    except (UserError, MemoryError):
         raise
     except Exception as error:  # each decompressor has error types of its own
         raise UserError(f"{path}, line {number + 1}: cannot be read ({error}). Fetch or copy it again.") from None

@@ -86,7 +86,10 @@ class Shard:
 
     def counts(self) -> np.ndarray:
         """How often each id occurs."""
-        content = (path := self.folder / "counts.bin").read_bytes()
+        try:
+            content = (path := self.folder / "counts.bin").read_bytes()
+        except FileNotFoundError:
+            raise damaged(path) from None
         counts = np.frombuffer(content, OFFSET, len(content) // OFFSET.itemsize)
         if len(content) % OFFSET.itemsize or counts.sum() != self.record["tokens"]:
             raise damaged(path)

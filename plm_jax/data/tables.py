@@ -55,7 +55,7 @@ def _parsed(text: str, path: Path, line: int) -> Any:
         raise UserError(f"{where}: not valid JSON ({error.msg}). Mend or remove that record.") from None
     except (ValueError, RecursionError):
         raise UserError(
-            f"{path}, line {line}: nested too deeply, or a number is too long. Remove that record."
+            f"{path}, line {line}: what begins here is nested too deeply, or has too long a number. Mend or remove it."
         ) from None
 
 

@@ -37,7 +37,7 @@ class ElectraSettings(RobertaSettings):
     discriminator_weight: pydantic.PositiveFloat = 50  # of its loss
     generator_share: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.25  # of the discriminator's width
     generator: str | None = None  # with `init`: a model to start it from
-    # or its layers, width, heads and MLP width
+    # the generator's layers, width, heads and MLP width, in place of its share
     generator_shape: (
         tuple[pydantic.PositiveInt, pydantic.PositiveInt, pydantic.PositiveInt, pydantic.PositiveInt] | None
     ) = None

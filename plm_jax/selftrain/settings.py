@@ -74,7 +74,7 @@ class StudentSettings(Settings):
     init: str | None = None  # its starting model; the teacher's if unset
     layers: PositiveInt | None = None  # how many of that model's lowest it keeps
     labels: Literal["soft", "hard"] = "soft"  # the teacher's probabilities, or its choices
-    # the labelled examples are repeated up to this share of its data
+    # the labelled examples are repeated up to this share of its data; 0 leaves them out
     real_share: Annotated[float, Field(ge=0, le=0.9)] = 0.3
     epochs: PositiveFloat | None = None  # as for any task if unset
     lr: PositiveFloat | None = None  # as for any task, or the teacher's if you set that

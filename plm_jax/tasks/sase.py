@@ -51,7 +51,7 @@ class SaseSettings(TaskSettings):
     # of a side, among which a pair finds its negatives
     group_tokens: Annotated[int, pydantic.Field(ge=16, le=8192)] = 512
     positive: str | None = None  # the label of a paraphrase; found if unset
-    at_least: float | None = None  # or its least score; found if unset
+    at_least: float | None = None  # the least score of a paraphrase; found if unset
     metric: Literal["spearman", "pearson", "accuracy", "loss"] | None = None  # chooses the best checkpoint
 
 

@@ -51,7 +51,7 @@ class Comparison(NamedTuple):
 class TaskSettings(Settings):
     lm_weight: pydantic.NonNegativeFloat = 0.5  # of a decoder's language-model loss on the task's inputs
     token_dropout: Rate = 0  # the share of an encoder's tokens that training masks
-    speakers: bool | None = None  # whether an encoder reads conversations with their turns and roles; found if unset
+    speakers: bool | None = None  # `classify` and `regress` only: reads turns and roles; found if unset
 
 
 class Task(Objective):
