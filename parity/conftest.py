@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,8 @@ from support import make_documents
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="plm-parity-")
     os.environ["PLM_CACHE"] = _cache.name
+else:  # the workers fill the cores, and the libraries' own threads would only wait for each other
+    os.environ["PJRT_NPROC"] = os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 
@@ -58,6 +61,13 @@ def model(request, tmp_path_factory):
     network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(scope="module")
+def quick_compiling():
+    """For checks of exports, which compile many programs and run each once. The others see LLVM's optimizer at work."""
+    with mock.patch.dict("plm_jax.hardware.COMPILER_OPTIONS", cpu={"xla_backend_optimization_level": 0}):
+        yield
 
 
 @pytest.fixture(scope="session")

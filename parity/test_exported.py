@@ -7,6 +7,7 @@ import plm_jax
 
 from reference import TEXTS, inputs, largest_difference, load_whole
 
+pytestmark = pytest.mark.usefixtures("quick_compiling")
 CASES = {
     "fast": ("fast", {}),
     "fast without a window": ("fast", {"model.window": None}),

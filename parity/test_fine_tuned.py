@@ -11,12 +11,12 @@ from torchmetrics.functional.text import squad
 
 import plm_jax
 from plm_jax.data.records import Record
-from plm_jax.hardware import COMPILER_OPTIONS
 from plm_jax.tasks.span import Span
 
 from reference import TEXTS, load_whole
 from support import make_paraphrases, make_records, write_jsonl
 
+pytestmark = pytest.mark.usefixtures("quick_compiling")
 LONG = " ".join(TEXTS)
 PAIRS = [(TEXTS[0], TEXTS[3]), (LONG, "Short."), ("Short.", LONG), (LONG, LONG + " More."), (LONG + " More.", LONG)]
 SENTENCES = [
@@ -24,12 +24,6 @@ SENTENCES = [
     "Angela Merkel's office said that Siemens AG and the United Nations would meet in New York City on Monday.",
     "Zbigniew Brzezinski flew Lufthansa from São Paulo to the French Open.",
 ]
-
-
-@pytest.fixture(autouse=True)
-def quick_compiling(monkeypatch):
-    """These compile dozens of programs and run each once. The other files check what LLVM's optimizer makes."""
-    monkeypatch.setitem(COMPILER_OPTIONS, "cpu", {"xla_backend_optimization_level": 0})
 
 
 def theirs(folder, ending):

@@ -19,7 +19,7 @@ else:  # the workers fill the cores, and XLA's own threads would only wait for e
 os.environ["STANDIN_ROOT"] = str(Path(os.environ["PLM_CACHE"], "buckets"))
 os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parents[1] / name) for name in ("", "tests/standin"))
 os.environ["JAX_PLATFORMS"] = "cpu"
-# Compiling takes most of the tests' time, and half as long without LLVM's optimizer. The parity checks run with it.
+# Compiling takes most of the tests' time, and half as long without LLVM's optimizer. Parity checks run with it.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 os.environ["HF_HUB_OFFLINE"] = "1"  # published models belong to the parity checks
 

@@ -86,6 +86,7 @@ def test_a_tagger_is_distilled_into_fewer_layers(job, labelled, tmp_path):
     }
     settings |= {"data.train": labelled["tag"], "student.layers": 1, "steps": 40, "student.epochs": 10, "seeds": 1}
     settings |= {"objective.name": "tag", "select.count": 100, "select.queries": "per-sentence", "out": tmp_path}
+    settings |= {"select.keep": 1}  # the most confident tenth may lack some of the places
     out = plm_jax.self_train("sentaugment-paper", **settings)
     first = rows(out / "seed-0/pseudo-labels.jsonl")[0]
     assert [max(scores, key=scores.get) for scores in first["scores"]] == first["label"]
