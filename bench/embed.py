@@ -15,10 +15,10 @@ import tempfile
 import timeit
 from pathlib import Path
 
+from step import best_precision
 from turns import in_turns, peak_command, serve, share_our_allocator
 
 MODELS = {"embed": "sentence-transformers/all-MiniLM-L6-v2", "predict": "cross-encoder/ms-marco-MiniLM-L6-v2"}
-SIDES = [("ours", "float32"), ("onnx", "float32"), ("ours", "bfloat16"), ("sentence_transformers", "bfloat16")]
 LENGTH, TURNS = 256, 4
 
 
@@ -104,10 +104,13 @@ def turns_of(options):
 
 
 def speeds(peer, sentences, work, count):
-    """Texts a second, for each of SIDES; and then the peak in float32."""
+    """Texts a second, by side and precision; and the peak in float32. bfloat16 takes part only where it is native."""
+    best = best_precision()
+    sides = dict.fromkeys([("ours", "float32"), ("onnx", "float32"), ("ours", best), ("sentence_transformers", best)])
     arguments = [__file__, sentences, "--work", work, "--count", count, "--side"]
-    commands = [[sys.executable if side[0] == "ours" else peer, *arguments, *side] for side in SIDES]
-    return in_turns([*commands, peak_command("float32")], TURNS)
+    commands = [[sys.executable if side[0] == "ours" else peer, *arguments, *side] for side in sides]
+    *found, peak = in_turns([*commands, peak_command("float32")], TURNS)
+    return dict(zip(sides, found, strict=True)), peak
 
 
 if __name__ == "__main__":
@@ -121,6 +124,6 @@ if __name__ == "__main__":
     if options.side:
         serve(turns_of(options))
     else:
-        *found, _ = speeds(options.peer, options.sentences, options.work, options.count)
-        for side, speed in zip(SIDES, found, strict=True):
+        found, _ = speeds(options.peer, options.sentences, options.work, options.count)
+        for side, speed in found.items():
             print(f"{', '.join(side)}: {speed:,.0f} texts/s")

@@ -2,8 +2,8 @@
 
     python bench/table.py DATA --peer PYTHON_WITH_TORCH [--out FILE] [ROW ...]
 
-DATA holds enwiki/, sentence_bank/, trec/, chnsenticorp/, sgd/ and wn18rr/. All rows take about two hours on two
-cores, and `recipe` half of that. Nothing else should run meanwhile.
+DATA holds enwiki/, sentence_bank/, trec/, chnsenticorp/, sgd/ and wn18rr/. All rows take two to three hours on
+two cores, and `recipe` one of them. Nothing else should run meanwhile.
 """
 
 import argparse
@@ -64,11 +64,16 @@ def times(work, ours, theirs, target):
 
 
 def recipe(options):
-    """`fast` gets ever more steps until it reaches the loss. transformers' time is ours, scaled by step speed."""
+    """`fast` gets ever more steps until it reaches the loss, each time from an empty cache.
+
+    transformers' time is that of the classic recipe here, scaled by the speeds of the two steps.
+    """
     rare = {"eval.every": 10**6}
-    classic, goal = train(options, "roberta", time=f"{options.minutes}m", **rare, **{"optimizer.lr": 1e-3})
+    classic, goal = train(
+        options, "roberta", cache="classic", time=f"{options.minutes}m", **rare, **{"optimizer.lr": 1e-3}
+    )
     for share in 64, 48, 32, 24, 16, 12, 8, 6, 4, 2, 1:
-        seconds, own = train(options, "fast", steps=max(1, goal["step"] // share), **rare)
+        seconds, own = train(options, "fast", cache=f"empty-{share}", steps=max(1, goal["step"] // share), **rare)
         print(f"{goal}\n{own}", file=sys.stderr)
         if own["eval/loss"] <= goal["eval/loss"]:
             here, there = against_peer(options, "roberta")
@@ -110,13 +115,16 @@ def inference(options):
     """The command's row has its start-up and compilation, and the peer's side of it has neither."""
     sentences, count = options.data / "sentence_bank", 10_000
     for work in "predict", "embed":
-        wide, onnx, narrow, torch, peak = embed.speeds(options.peer, sentences, work, count)
-        print(f"{work}: the float32 peak is {peak / 1e9:,.0f} GFLOP/s, and PyTorch makes {torch:,.0f}", file=sys.stderr)
-        yield rates(f"`{work}` in float32", wide, onnx, 1.5, "texts/s")
-        yield rates(f"`{work}` in bfloat16", narrow, max(onnx, torch), 1.5, "texts/s")
+        found, peak = embed.speeds(options.peer, sentences, work, count)
+        print(f"{work}: {found}; the float32 peak is {peak / 1e9:,.0f} GFLOP/s", file=sys.stderr)
+        peers = {side: rate for side, rate in found.items() if side[0] != "ours"}
+        wide = max(rate for (_, precision), rate in peers.items() if precision == "float32")
+        yield rates(f"`{work}` in float32", found["ours", "float32"], wide, 1.5, "texts/s")
+        if ("ours", "bfloat16") in found:
+            yield rates(f"`{work}` in bfloat16", found["ours", "bfloat16"], max(peers.values()), 1.5, "texts/s")
     (file := options.scratch / "texts.txt").write_text("\n".join(embed.sample(sentences, count)))
     seconds, _ = timed([PLM, "embed", embed.MODELS["embed"], file, "--out", options.scratch / "vectors.npy"])
-    yield rates("`plm embed`, the whole command", count / seconds, onnx, 1.5, "texts/s")
+    yield rates("`plm embed`, the whole command", count / seconds, wide, 1.5, "texts/s")
 
 
 def cold_start(options):

@@ -1,5 +1,8 @@
+import jax
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from plm_jax.data.tokenizer import Vocabulary
 from plm_jax.hashing import fold, root
@@ -29,6 +32,22 @@ def test_distinct_ordinary_tokens_are_chosen_evenly_at_the_rate(rate):
     assert set(chosen.sum(axis=1)) <= {np.floor(53 * rate), np.ceil(53 * rate)}
     assert chosen.sum() / ROWS == pytest.approx(53 * rate, abs=0.03)
     assert chosen[:, ORDINARY].mean(axis=0) == pytest.approx(rate, abs=0.03)
+
+
+@jax.jit
+def masked_row(row, seed):
+    return mask_tokens(row[None], Examples.rows(seed[None], len(row)), VOCABULARY, 0.3)
+
+
+@given(st.lists(st.sampled_from([0, 1, 3, 999, 4, 500, 998]), max_size=30), st.integers(0, 2**32 - 1))
+def test_any_row_loses_only_its_share_of_ordinary_tokens(tokens, seed):
+    row = np.array([2, *tokens, 3] + [0] * (30 - len(tokens)))
+    masked, ordinary = jax.device_get(masked_row(row, np.uint32(seed))), ~np.isin(row, VOCABULARY.special)
+    places = masked.picked[masked.used]
+    assert abs(len(set(places)) - 0.3 * ordinary.sum()) < 1
+    assert ordinary[places].all()
+    assert np.array_equal(masked.targets[masked.used], row[places])
+    assert np.array_equal(np.delete(masked.ids[0], places), np.delete(row, places))
 
 
 @pytest.mark.parametrize(("mask_share", "random_share"), [(0.8, 0.1), (1, 0), (0.2, 0.7)])
