@@ -65,7 +65,7 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def quick_compiling():
-    """For checks of exports, which compile many programs and run each once. The others see LLVM's optimizer at work."""
+    """For whole files that compile many programs and run each once. The others see LLVM's optimizer at work."""
     with mock.patch.dict("plm_jax.hardware.COMPILER_OPTIONS", cpu={"xla_backend_optimization_level": 0}):
         yield
 

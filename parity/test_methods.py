@@ -58,7 +58,6 @@ def test_electras_two_networks_import(tmp_path):
     assert max(differences) < 1e-4
 
 
-@pytest.mark.usefixtures("quick_compiling")
 def test_electras_two_networks_and_its_tasks_export(text, tmp_path):
     from support import make_records, write_jsonl
 

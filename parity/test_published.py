@@ -73,7 +73,6 @@ def test_fills(model):
     assert [fill["score"] for fill in found] == pytest.approx([fill["score"] for fill in expected], rel=1e-3)
 
 
-@pytest.mark.usefixtures("quick_compiling")
 def test_added_words_reach_the_export(model, text, tmp_path):
     (tmp_path / "words.txt").write_text("Zyzzyva\ncroaks\nT细胞\n", "utf-8")
     settings = {"data.train": text, "tokenizer.add_words": tmp_path / "words.txt", "seq_len": 16, "batch_size": 4}
