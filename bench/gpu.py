@@ -2,16 +2,21 @@
 
     python bench/gpu.py --peer PYTHON_WITH_TORCH [CASE ...]
 
-Both sides train on full rows in bfloat16 with AdamW, without attention dropout unless the case's name says so. Each
-measurement has a process to itself. The peer runs with and without torch.compile, and its better result counts.
+Both sides train on full rows in bfloat16 with AdamW, without attention dropout unless the case's name says so. The
+peer runs with and without torch.compile, and its better result counts. All programs compile at the same time, and then
+each has the GPU to itself.
 """
 
 import argparse
+import contextlib
+import functools
+import json
+import os
 import subprocess
 import sys
+import time
 
-from step import command
-from turns import in_turns
+import step
 
 BASE = {"method": "roberta", "layers": 12, "width": 768, "rows": 128, "length": 512}
 GPT2 = BASE | {"method": "gpt", "rows": 32, "length": 1024, "vocabulary": 50_257}
@@ -24,29 +29,69 @@ CASES = {  # the shape, our settings, and the peer's if it runs
     "bert-base-attention-dropout": (BASE | {"rows": 64}, {}, None),
     "modern-muon": (BASE | {"method": "fast"}, {"optimizer.name": "muon"}, None),
 }
+SIDES = "ours", "eager", "compiled"
+WARM_UP_STEPS, TIMED_STEPS = 5, 20
 
 
-def measure(python, side, **settings):
-    """Alone, since JAX takes most of a GPU's memory."""
-    return in_turns([command(python, side, **settings)], 1)[0]
+@functools.cache
+def wait_for_the_gpu():
+    print("ready", file=sys.__stdout__, flush=True)
+    input()
+
+
+def inductor_then_wait(graph, inputs):
+    """torch.compile compiles within the first step, which would go on to take most of the GPU's memory."""
+    import torch
+
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+    wait_for_the_gpu()
+    return compiled
+
+
+def tokens_per_second(name, side):
+    shape, ours, theirs = CASES[name]
+    common, backend = shape | {"precision": "bfloat16"}, side == "compiled" and inductor_then_wait
+    one = (
+        step.ours(**common, settings=ours) if side == "ours" else step.peer(**common, compiled=backend, settings=theirs)
+    )
+    if not backend:
+        wait_for_the_gpu()
+    for count in WARM_UP_STEPS, TIMED_STEPS:
+        began = time.perf_counter()
+        for _ in range(count):
+            one()
+    return TIMED_STEPS * shape["rows"] * shape["length"] / (time.perf_counter() - began)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--peer", default=sys.executable, help="a Python that has torch and transformers")
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default all")
+    parser.add_argument("cases", nargs="*", choices=list(CASES), metavar="CASE", help=f"of {', '.join(CASES)}")
+    parser.add_argument("--one", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.one:
+        with contextlib.redirect_stdout(sys.stderr):
+            print(f"{tokens_per_second(*json.loads(options.one)):.0f}", file=sys.__stdout__)
+        return
+
+    def start(name, side):
+        command = [sys.executable if side == "ours" else options.peer, __file__, "--one", json.dumps([name, side])]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    names = options.cases or CASES
+    programs = {name: [start(name, side) for side in SIDES[: 3 if CASES[name][2] else 1]] for name in names}
     subprocess.run([sys.executable, "-c", "from plm_jax.cli import main; main()", "doctor"], check=True)
+    for program in (program for own in programs.values() for program in own):
+        program.stdout.readline()
 
     print("\n| Case | Rows | plm-jax, tokens/s | transformers | With torch.compile | Ratio |\n" + "|---" * 6 + "|")
-    for name in options.cases or CASES:
-        shape, ours, theirs = CASES[name]
-        common = shape | {"precision": "bfloat16"}
-        own, cells = measure(sys.executable, "ours", **common, settings=ours), " | | "
-        if theirs:
-            rates = [measure(options.peer, "peer", **common, compiled=c, settings=theirs) for c in (0, 1)]
-            cells = f"{rates[0]:,.0f} | {rates[1]:,.0f} | {own / max(rates):.2f}"
-        print(f"| {name} | {shape['rows']} x {shape['length']} | {own:,.0f} | {cells} |", flush=True)
+    for name, own in programs.items():
+        ours, *theirs = rates = [int(program.communicate("\n")[0] or 0) for program in own]
+        cells = [f"{rate:,}" if rate else "failed" for rate in rates]
+        cells += [f"{ours / max(theirs):.2f}" if theirs and all(rates) else ""] + [""] * (3 - len(rates))
+        print(f"| {name} | {CASES[name][0]['rows']} x {CASES[name][0]['length']} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

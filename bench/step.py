@@ -86,7 +86,8 @@ def ours(**case):
     fields |= {"spellings": spellings(ids.size).reshape(*ids.shape, -1)} if arch.bilm else {}
     batch = put_batch({"text": fields}, mesh)
     trainer = Trainer(objective, optimizer(config.optimizer, compute.dtype, arch.layers), mesh, batch)
-    state = trainer.initial_state(0)
+    compiling, state = trainer.compile(), trainer.initial_state(0)
+    compiling.result()
 
     def step():
         nonlocal state
@@ -98,6 +99,7 @@ def ours(**case):
 
 
 def peer(method, layers, width, rows, precision, compiled, length=LENGTH, vocabulary=VOCABULARY, settings=None):
+    """`compiled` may be a backend of torch.compile."""
     share_our_allocator()
     import step_peer
     import torch
@@ -106,7 +108,7 @@ def peer(method, layers, width, rows, precision, compiled, length=LENGTH, vocabu
     ids = torch.randint(5, vocabulary, (rows, length), device=device)
     model = getattr(step_peer, method)(layers, width, ids, vocabulary, **settings or {}).to(device).train()
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    forward = torch.compile(model) if compiled else model
+    forward = torch.compile(model, backend=compiled if callable(compiled) else "inductor") if compiled else model
 
     def step():
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
