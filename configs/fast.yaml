@@ -1,6 +1,6 @@
 # The recipe that we recommend: the least time to a given held-out loss.
 # Source: the encoder's layout and 30% masking are ModernBERT's (Warner et al. 2024, arXiv 2412.13663), and the
-# optimizer is Muon (Jordan et al. 2024). The rates and the window are our own, tuned at the `mini` size on a CPU;
+# optimizer is Muon (Jordan et al. 2024). The rates and the window are our own, tuned at the `tiny` and `mini` sizes;
 # docs/performance.md has the results.
 #
 #   plm train fast data.train=TEXT out=DIR
@@ -24,6 +24,7 @@ model:
 optimizer:
   name: muon
   lr: 3e-3
+  fit_rates: true
   warmup: 0.05
   decay: 0.6
   beta2: 0.95

@@ -35,7 +35,7 @@ def optimizer(settings: OptimizerSettings, dtype: str, layers: int) -> optax.Gra
     if settings.name == "muon":
         muon = optax.chain(
             optax.trace(_MUON_MOMENTUM, nesterov=True),
-            optax.stateless_with_tree_map(lambda update, _: orthogonalize(update, dtype)),
+            optax.stateless_with_tree_map(lambda u, weights: orthogonalize(u, dtype) + settings.muon_decay * weights),
             optax.scale(settings.muon_scale),
         )
         direction = optax.partition({"muon": muon, "adam": direction}, _rule_labels)

@@ -18,6 +18,7 @@ from plm_jax.files import fetched
 from plm_jax.folder import Record, RunFolder
 from plm_jax.models.architecture import Architecture
 from plm_jax.objective import resolve
+from plm_jax.rates import with_rates_of
 from plm_jax.saved import Saved, open_saved
 from plm_jax.settings import LENGTH_KEYS, Config, TokenizerSettings, parse
 from plm_jax.tasks.task import Task
@@ -95,6 +96,8 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
         raise UserError(f"{model.name} was trained with another tokenizer than {path}. Leave out tokenizer.path.")
     if config.init or config.branch:
         config = _inherit(config, request, model, lacks_words)
+    if own or config.branch:
+        config = with_rates_of(model.config.optimizer, config, request.typed)
     kind.check(model.arch, model.tokenizer.vocabulary)
     config, companion = _with_inherited_settings(config, request, model, is_own=bool(own))
     if own and not is_task:  # a task's settings are complete only once its files are read

@@ -23,6 +23,7 @@ from plm_jax.machine import this_machine
 from plm_jax.metrics import MetricsLog, as_held_out, held_out_figures, listed
 from plm_jax.origin import place_in_history
 from plm_jax.probe import check_probe, with_probe
+from plm_jax.rates import with_fitted_rates
 from plm_jax.reports.diagnosis import diagnose
 from plm_jax.reports.history import History
 from plm_jax.reports.page import write_page
@@ -48,7 +49,9 @@ def train(request: Request, columns: Columns | None = None) -> Path:
         experiment = set_up(request, folder)
         if experiment.config.time:
             experiment = budget.fitted(request, experiment, this_machine(), timed=True)
-        config, corpus, steps = experiment.config, experiment.corpus, experiment.steps
+        corpus, steps = experiment.corpus, experiment.steps
+        config = with_fitted_rates(experiment.config, request.typed, steps, experiment.arch.width)
+        experiment = dataclasses.replace(experiment, config=config)
         columns = columns or corpus.columns
         record = Record(config, experiment.arch, corpus.identity(), steps, corpus.unigram_loss(), columns)
         record = dataclasses.replace(record, seconds=seconds, truncated=experiment.truncated)
