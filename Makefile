@@ -37,7 +37,7 @@ PEER := .venv-peer/bin
 .venv-peer/installed: pyproject.toml constraints.txt parity/requirements.txt
 	$(PYTHON) -m venv .venv-peer
 	$(PEER)/python -m pip install --quiet --constraint constraints.txt --constraint parity/requirements.txt uv torch
-	$(PEER)/uv pip install --quiet --compile-bytecode --python $(PEER)/python --constraint constraints.txt \
+	$(PEER)/uv pip install --quiet --python $(PEER)/python --constraint constraints.txt \
 		--requirement parity/requirements.txt --editable '.[dev]'
 	touch $@
 
@@ -50,5 +50,5 @@ parity-full: .venv-peer/installed
 
 # DATA is a folder of public data sets, which bench/table.py lists. ROWS chooses among its rows.
 bench: install .venv-peer/installed
-	$(PEER)/uv pip install --quiet --python $(PEER)/python --requirement bench/requirements.txt
+	$(PEER)/uv pip install --quiet --compile-bytecode --python $(PEER)/python --requirement bench/requirements.txt
 	$(BIN)/python bench/table.py '$(DATA)' $(ROWS) --peer $(PEER)/python

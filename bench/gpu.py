@@ -4,7 +4,8 @@
 
 Both sides train on full rows in bfloat16 with AdamW, without attention dropout unless the case's name says so. The
 peer runs with and without torch.compile, and its better result counts. All programs compile at the same time, and then
-each has the GPU to itself.
+each has the GPU to itself. A compiler that times kernels to choose among them is disturbed by the others, so confirm a
+close result by running its case alone.
 """
 
 import argparse
@@ -20,14 +21,18 @@ import step
 
 BASE = {"method": "roberta", "layers": 12, "width": 768, "rows": 128, "length": 512}
 GPT2 = BASE | {"method": "gpt", "rows": 32, "length": 1024, "vocabulary": 50_257}
-PLAIN = {"model.attention_dropout": 0}, {"attention_probs_dropout_prob": 0}
-NO_DROPOUT = {"model.style": "gpt2", "model.dropout": 0}, dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
+FUSED = {"model.attention_dropout": 0, "hardware.attention": "cudnn"}  # or a failed trial would fall back to XLA
+PLAIN = FUSED, {"attention_probs_dropout_prob": 0}
+NO_DROPOUT = (
+    FUSED | {"model.style": "gpt2", "model.dropout": 0},
+    dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0),
+)
 CASES = {  # the shape, our settings, and the peer's if it runs
     "bert-base": (BASE, *PLAIN),
     "bert-large": (BASE | {"layers": 24, "width": 1024, "rows": 48}, *PLAIN),
     "gpt2": (GPT2, *NO_DROPOUT),
     "bert-base-attention-dropout": (BASE | {"rows": 64}, {}, None),
-    "modern-muon": (BASE | {"method": "fast"}, {"optimizer.name": "muon"}, None),
+    "modern-muon": (BASE | {"method": "fast"}, FUSED | {"optimizer.name": "muon"}, None),
 }
 SIDES = "ours", "eager", "compiled"
 WARM_UP_STEPS, TIMED_STEPS = 5, 20
@@ -79,19 +84,27 @@ def main():
         command = [sys.executable if side == "ours" else options.peer, __file__, "--one", json.dumps([name, side])]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
+    subprocess.run([sys.executable, "-c", "from plm_jax.cli import main; main()", "doctor"], check=True)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     names = options.cases or CASES
-    programs = {name: [start(name, side) for side in SIDES[: 3 if CASES[name][2] else 1]] for name in names}
-    subprocess.run([sys.executable, "-c", "from plm_jax.cli import main; main()", "doctor"], check=True)
-    for program in (program for own in programs.values() for program in own):
-        program.stdout.readline()
+    # Ours go first: they wait with their state on the GPU, and the peer needs the most room.
+    programs = {(name, side): start(name, side) for side in SIDES for name in names if side == "ours" or CASES[name][2]}
+    for program in programs.values():
+        any(line == "ready\n" for line in program.stdout)
+    rates = {}
+    for key, program in programs.items():
+        output, _ = program.communicate("\n")
+        if not program.returncode:
+            rates[key] = int(output.split()[-1])
+            print(*key, rates[key], file=sys.stderr)
 
     print("\n| Case | Rows | plm-jax, tokens/s | transformers | With torch.compile | Ratio |\n" + "|---" * 6 + "|")
-    for name, own in programs.items():
-        ours, *theirs = rates = [int(program.communicate("\n")[0] or 0) for program in own]
-        cells = [f"{rate:,}" if rate else "failed" for rate in rates]
-        cells += [f"{ours / max(theirs):.2f}" if theirs and all(rates) else ""] + [""] * (3 - len(rates))
-        print(f"| {name} | {CASES[name][0]['rows']} x {CASES[name][0]['length']} | {' | '.join(cells)} |", flush=True)
+    for name in names:
+        ours, *theirs = own = [rates.get((name, side)) for side in SIDES]
+        cells = [f"{rate:,}" if rate else "" for rate in own] + [f"{ours / max(theirs):.2f}" if all(own) else ""]
+        print(f"| {name} | {CASES[name][0]['rows']} x {CASES[name][0]['length']} | {' | '.join(cells)} |")
+    if failed := programs.keys() - rates.keys():
+        sys.exit(f"Failed: {sorted(failed)}")
 
 
 if __name__ == "__main__":

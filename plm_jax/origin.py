@@ -18,7 +18,7 @@ from plm_jax.files import fetched
 from plm_jax.folder import Record, RunFolder
 from plm_jax.models.architecture import Architecture
 from plm_jax.objective import resolve
-from plm_jax.rates import with_rates_of
+from plm_jax.rates import going_on, settled
 from plm_jax.saved import Saved, open_saved
 from plm_jax.settings import LENGTH_KEYS, Config, TokenizerSettings, parse
 from plm_jax.tasks.task import Task
@@ -61,6 +61,8 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
     is_task = issubclass(kind := resolve(config.objective)[0], Task)
     if not (config.init or config.branch):
         config = _for_new_model(config, request, kind.from_scratch(config))
+    if is_task or config.init:  # the fitted decay would wear trained weights away
+        config = settled(config)
     if kind.muon_scale and "optimizer.muon_scale" not in request.origins:
         optimizer = config.optimizer.model_copy(update={"muon_scale": float(kind.muon_scale)})
         config = config.model_copy(update={"optimizer": optimizer})
@@ -97,7 +99,7 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
     if config.init or config.branch:
         config = _inherit(config, request, model, lacks_words)
     if own or config.branch:
-        config = with_rates_of(model.config.optimizer, config, request.typed)
+        config = going_on(config, request.typed, model.config.optimizer, model.arch.width, is_own=bool(own))
     kind.check(model.arch, model.tokenizer.vocabulary)
     config, companion = _with_inherited_settings(config, request, model, is_own=bool(own))
     if own and not is_task:  # a task's settings are complete only once its files are read

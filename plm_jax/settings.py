@@ -166,7 +166,7 @@ class OptimizerSettings(Settings):
     lr_batch_size: PositiveInt | None = None
     muon_scale: PositiveFloat = 12  # Muon's rate as a multiple of `lr`; `structbert` takes 3 and `electra` 1
     muon_decay: Annotated[float, Field(ge=0)] = 0  # further weight decay of Muon's matrices, at Muon's rate
-    fit_rates: bool = False  # suits `lr`, `muon_scale` and `muon_decay` to the run, unless you give them
+    fit_rates: bool = False  # from scratch: suits `lr`, `muon_scale` and `muon_decay` to the run, unless given
     warmup: Share = 0.06  # the share of the run with a linear rise
     decay: Share = 1.0  # the share with a fall to 0; between the two the rate is constant
     decay_shape: Literal["linear", "cosine"] = "linear"  # of that fall

@@ -15,7 +15,7 @@ from plm_jax.optim import optimizer
 from plm_jax.rates import with_fitted_rates
 from plm_jax.settings import OptimizerSettings
 
-from support import logged
+from support import experiment, logged
 
 
 def rates(run):
@@ -42,7 +42,7 @@ def test_the_rates_follow_the_documented_rule(rows, steps, width, expected):
 
 
 def test_given_rates_and_a_papers_rates_stay():
-    assert fitted(10_000, 1024, optimizer={"lr": 0.00123, "muon_decay": 0}) == (0.00123, 17, 0)
+    assert fitted(10_000, 1024, optimizer={"lr": 0.00123, "muon_decay": 0}) == (0.00123, 8.5, 0)
     assert fitted(10_000, 1024, optimizer={"fit_rates": False}) == (3e-3, 12, 0)
     assert fitted(10_000, 1024, "roberta") == (6e-4, 12, 0)
 
@@ -57,14 +57,30 @@ def test_muons_decay_is_at_its_rate_and_spares_the_rest():
     }
 
 
-def test_a_run_keeps_its_rates_when_it_is_extended_or_branched(small, tmp_path, monkeypatch):
+def test_a_run_keeps_its_rates_when_extended_and_a_branch_fits_its_decay(small, tmp_path, monkeypatch):
     run = plm_jax.train("fast", **small, out=tmp_path / "run")
     chosen = rates(run)
     assert (chosen.muon_scale, chosen.muon_decay) == (6, 0.21)
     monkeypatch.setattr("plm_jax.rates._FEWEST_STEPS", 1)
     branch = plm_jax.train("fast", **small | {"steps": 9}, branch=run, out=tmp_path / "branch")
     plm_jax.train("fast", **small | {"steps": 9}, out=run)
-    assert rates(run) == rates(branch) == load_config(run / "config.yaml", {}).config.optimizer == chosen
+    assert rates(run) == load_config(run / "config.yaml", {}).config.optimizer == chosen
+    assert rates(branch) == chosen.model_copy(update={"muon_decay": 1.8})  # 33.3 / 6 / sqrt(9)
+
+
+def test_a_forgotten_rate_is_refused(small, trained):
+    with pytest.raises(UserError, match=r"optimizer.lr: 0.002 there, 0.003 now"):
+        plm_jax.train("fast", **small | {"steps": 400, "model.dropout": 0}, out=trained)
+
+
+def test_trained_weights_get_no_fitted_decay(text, trained):
+    own = experiment({"init": str(trained), "data.train": str(text)}).config
+    assert with_fitted_rates(own, (), 1000, 32).optimizer.muon_decay == 0
+
+
+def test_an_objective_that_needs_a_gentler_muon_keeps_it(small):
+    own = experiment(small | {"objective.name": "structbert"}).config
+    assert with_fitted_rates(own, (), 1000, 32).optimizer.muon_scale == 3
 
 
 def test_a_run_whose_record_has_no_fitted_rates_goes_on_with_its_own(small, tmp_path):
