@@ -82,4 +82,5 @@ def trained(small, tmp_path_factory):
     import plm_jax
 
     changes = {"steps": 400, "optimizer.lr": 0.002, "model.dropout": 0, "log.every": 10, "checkpoint.every": 100}
+    changes["optimizer.fit_rates"] = False  # tests measure gains over this model, so its rates are fixed
     return plm_jax.train("fast", **small | changes, out=tmp_path_factory.mktemp("trained") / "run")
