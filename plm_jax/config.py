@@ -64,8 +64,8 @@ def load_config(
     kind = with_bank if with_bank and "data.bank" in entries else Config
     config = parse(kind, nest({key: entry.value for key, entry in entries.items()}), origins=origins)
     if full := config.optimizer.lr_batch_size:  # a large batch's rate would wreck a model at a small batch
-        scaled = {"lr": config.optimizer.lr * math.sqrt(min(1, config.batch_size / full)), "lr_batch_size": None}
-        config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update=scaled)})
+        scaled = config.optimizer.lr * math.sqrt(min(1, config.batch_size / full))
+        config = config.with_optimizer(lr=scaled, lr_batch_size=None)
     return Request(config, frozenset(key for key, entry in entries.items() if not entry.from_preset), origins)
 
 

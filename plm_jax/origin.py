@@ -64,8 +64,7 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
     if is_task or config.init:  # the fitted decay would wear trained weights away
         config = settled(config)
     if kind.muon_scale and "optimizer.muon_scale" not in request.origins:
-        optimizer = config.optimizer.model_copy(update={"muon_scale": float(kind.muon_scale)})
-        config = config.model_copy(update={"optimizer": optimizer})
+        config = config.with_optimizer(muon_scale=float(kind.muon_scale))
     if folder and not (is_task or config.steps or config.epochs or config.time):
         raise UserError("Say how long to train, with steps=, epochs= or time=.")
     if is_task and config.time:

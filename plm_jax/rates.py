@@ -36,4 +36,4 @@ def going_on(config: Config, typed: Container[str], earlier: OptimizerSettings, 
 
 def settled(config: Config, **rates: float) -> Config:
     """Nothing fits its rates again."""
-    return config.model_copy(update={"optimizer": config.optimizer.model_copy(update=rates | {"fit_rates": False})})
+    return config.with_optimizer(**rates, fit_rates=False)

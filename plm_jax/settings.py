@@ -274,6 +274,9 @@ class Config(Settings):
             raise ValueError("each of the phases must have a larger `until` than the one before")
         return self
 
+    def with_optimizer(self, **changes: Any) -> Self:
+        return self.model_copy(update={"optimizer": self.optimizer.model_copy(update=changes)})
+
     def all_phases(self) -> list[tuple[float, Self]]:
         """Each phase's share of the run, and the config that holds in it. The last has the top-level settings."""
         own = [{"seq_len": min(phase.seq_len, self.seq_len)} for phase in self.phases]

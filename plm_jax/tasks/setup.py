@@ -77,7 +77,7 @@ def with_defaults(config: Config, given: Container[str], arch: Architecture, epo
     if "optimizer.lr" not in given:  # 3e-5 at base size, and 1e-4 at half its width
         rate = float(f"{min(1e-3, 3e-5 * (768 / arch.width) ** 1.7):.1g}")
         rate = 2e-3 if config.optimizer.frozen else min(1e-3, 20 * rate) if arch.bilm else rate
-        config = config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"lr": rate})})
+        config = config.with_optimizer(lr=rate)
     if "eval.every" not in given:
         steps = config.steps or math.ceil((config.epochs or 0) * epoch)
         times = max(1, min(round(steps / epoch), steps // 50, 10), steps // 2000)
