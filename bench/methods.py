@@ -16,7 +16,7 @@ from finetune import timed
 from plm_jax.metrics import logged_rows
 
 METHODS = "mlm", "bert", "structbert", "electra", "gpt", "elmo"
-SHARED = {"model.size": "mini", "batch_size": 32, "seq_len": 128, "tokenizer.vocab_size": 8192}
+SHARED = {"model.size": "mini", "batch_size": 16, "seq_len": 128, "tokenizer.vocab_size": 8192}
 OWN = {"elmo": {"tokenizer.vocab_size": 20_000, "objective.samples": 2048}}
 TASKS = {  # preset, training file, evaluation file, metric and encoding
     "TREC": ("classify", "trec/TREC.train.all", "trec/TREC.test.all", "accuracy", "latin-1"),
@@ -29,10 +29,14 @@ def train(preset, settings):
     timed([Path(sys.executable).with_name("plm"), "train", preset, *(f"{k}={v}" for k, v in settings.items())])
 
 
-def row(options, method):
+def pre_train(options, method):
     run = options.out / method / "pre-trained"
     length = {"time": f"{options.minutes}m", "eval.every": 10**6, "data.train": options.data / "enwiki"}
     train("fast", SHARED | OWN.get(method, {}) | length | {"objective.name": method, "out": run})
+    return run
+
+
+def row(options, method, run):
     cells = [f"`{method}`", f"{list(logged_rows(run))[-1]['step']:,}"]
     for name, (preset, training, held_out, metric, encoding) in TASKS.items():
         files = {"data.train": options.data / training, "data.eval": options.data / held_out, "data.encoding": encoding}
@@ -51,9 +55,11 @@ def main():
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seeds", type=int, default=3, choices=range(2, 11))
     options = parser.parse_args()
+    # Only pre-training needs a quiet machine, so all of it comes first.
+    runs = {method: pre_train(options, method) for method in options.methods or METHODS}
     print(f"| Method | Steps | {' | '.join(TASKS)} |\n" + "|---" * (2 + len(TASKS)) + "|")
-    for method in options.methods or METHODS:
-        print(f"| {' | '.join(row(options, method))} |", flush=True)
+    for method, run in runs.items():
+        print(f"| {' | '.join(row(options, method, run))} |", flush=True)
 
 
 if __name__ == "__main__":
