@@ -1,12 +1,14 @@
 """A SentencePiece model."""
 
-import array
 import bisect
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import sentencepiece
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
@@ -17,7 +19,7 @@ from plm_jax.errors import UserError
 
 ModelProto: Any = sentencepiece_model_pb2.ModelProto  # type: ignore[attr-defined]
 Piece = ModelProto.SentencePiece
-_REMEMBERED_WORDS = 2**17
+_REPEATING_BYTES = 30  # between spaces, on average; longer stretches, as in Chinese, seldom come twice
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -67,15 +69,17 @@ class SentencePieceTokenizer(Tokenizer):
         return encoded
 
     def encode_sentences(self, documents: Sequence[list[str]]) -> list[Tokens]:
-        """Where no piece spans a space, a word's ids do not depend on its neighbours, and most can be looked up."""
+        """Where no piece spans a space, a word's ids do not depend on its neighbours, so each is encoded once."""
         if not self.is_plain_bpe or any(b" " in surface[1:] for surface in self.surfaces):
             return super().encode_sentences(documents)
-        words = (sentence.replace(" ", "\n ").split("\n") for sentence in self._opened(documents))
-        return [np.frombuffer(b"".join(map(self._word_ids, each)), np.int32) for each in words]
-
-    @functools.cached_property
-    def _word_ids(self) -> Callable[[str], bytes]:
-        return functools.lru_cache(_REMEMBERED_WORDS)(lambda word: array.array("i", self._glued.encode(word)).tobytes())
+        texts = pa.array(self._opened(documents), pa.large_string())
+        words = pc.split_pattern(pc.replace_substring(texts, " ", "\n "), "\n")
+        if texts.nbytes > _REPEATING_BYTES * len(words.values):
+            return super().encode_sentences(documents)
+        coded = words.values.dictionary_encode()
+        ids = pa.array(self._glued.encode(coded.dictionary.to_pylist()), pa.large_list(pa.int32())).take(coded.indices)
+        flat, edges = ids.values.to_numpy(), ids.offsets.take(words.offsets).to_pylist()
+        return [flat[start:end] for start, end in itertools.pairwise(edges)]
 
     @functools.cached_property
     def is_plain_bpe(self) -> bool:
