@@ -54,7 +54,9 @@ def test_any_text_comes_back_and_spells_no_special_token(tokenizer, text):
 def test_sentence_by_sentence_gives_sentencepieces_own_ids(tokenizer, parts):
     text = "".join(parts).strip() or "a"
     reference = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.files["tokenizer.model"])
-    assert np.concatenate(tokenizer.encode_sentences([sentences(text, "en")])).tolist() == reference.encode(text)
+    encoded = tokenizer.encode_sentences([split := sentences(text, "en")])
+    assert np.concatenate(encoded).tolist() == reference.encode(text)
+    assert [reference.decode(ids.tolist()).strip() for ids in encoded] == [sentence.strip() for sentence in split]
 
 
 @pytest.mark.parametrize(
