@@ -2,8 +2,8 @@
 
     python bench/methods.py DATA OUT [--minutes 20] [--seeds 3] [METHOD ...]
 
-DATA holds enwiki/ and the tasks' files below. Scores are those after the last step, so no checkpoint is chosen on the
-file that it is scored on. The same command again resumes.
+DATA holds enwiki/ and the tasks' files below. The method `none` is the encoder after a single step. Scores are those
+after the last step, so no checkpoint is chosen on the file that it is scored on. The same command again resumes.
 """
 
 import argparse
@@ -15,12 +15,15 @@ from finetune import timed
 
 from plm_jax.metrics import logged_rows
 
-METHODS = "mlm", "bert", "structbert", "electra", "gpt", "elmo"
+METHODS = "mlm", "bert", "structbert", "electra", "gpt", "elmo", "none"
 SHARED = {"model.size": "mini", "batch_size": 16, "seq_len": 128, "tokenizer.vocab_size": 8192}
-OWN = {"elmo": {"tokenizer.vocab_size": 20_000, "objective.samples": 2048}}
-TASKS = {  # preset, training file, evaluation file, metric and encoding
+OWN = {
+    "elmo": {"tokenizer.vocab_size": 20_000, "objective.samples": 2048},
+    "none": {"objective.name": "mlm", "optimizer.lr": 1e-9},
+}
+TASKS = {  # preset, training file, evaluation file or share, metric and encoding
     "TREC": ("classify", "trec/TREC.train.all", "trec/TREC.test.all", "accuracy", "latin-1"),
-    "MRPC": ("classify", "glue/MRPC/train.tsv", "glue/MRPC/dev.tsv", "accuracy", "utf-8"),
+    "CR": ("classify", "cr/custrev.all", 0.3, "accuracy", "utf-8"),
     "WNUT-17": ("tag", "wnut17/wnut17train.conll", "wnut17/emerging.dev.conll", "f1", "utf-8"),
 }
 
@@ -31,15 +34,17 @@ def train(preset, settings):
 
 def pre_train(options, method):
     run = options.out / method / "pre-trained"
-    length = {"time": f"{options.minutes}m", "eval.every": 10**6, "data.train": options.data / "enwiki"}
-    train("fast", SHARED | OWN.get(method, {}) | length | {"objective.name": method, "out": run})
+    settings = {"objective.name": method, "eval.every": 10**6, "data.train": options.data / "enwiki", "out": run}
+    length = {"steps": 1} if method == "none" else {"time": f"{options.minutes}m"}
+    train("fast", SHARED | settings | length | OWN.get(method, {}))
     return run
 
 
 def row(options, method, run):
     cells = [f"`{method}`", f"{list(logged_rows(run))[-1]['step']:,}"]
     for name, (preset, training, held_out, metric, encoding) in TASKS.items():
-        files = {"data.train": options.data / training, "data.eval": options.data / held_out, "data.encoding": encoding}
+        files = {"data.train": options.data / training, "data.encoding": encoding}
+        files |= {"data.eval": options.data / held_out} if isinstance(held_out, str) else {"data.held_out": held_out}
         settings = {"init": run, "seeds": options.seeds, "epochs": 2, "eval.every": 10**6, "out": run.with_name(name)}
         train(preset, files | settings)
         summary = json.loads((run.with_name(name) / "seeds.json").read_text())
