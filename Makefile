@@ -2,6 +2,8 @@
 PYTHON ?= python3.14
 BIN := .venv/bin
 RUN := runs/demo
+# SLOW=1 adds the longest checks to test, cluster and parity.
+QUICK := $(if $(SLOW),,-m 'not slow')
 
 .PHONY: install demo test cluster parity parity-full bench
 
@@ -24,11 +26,11 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile $(QUICK)
 
 # Jobs of several processes, and the launch scripts. Their checks need shellcheck, slurm-wlm and munge.
 cluster: install
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile cluster
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile cluster $(QUICK)
 
 # PyTorch and transformers live in an environment of their own. Where PyTorch's default build is for CUDA,
 # PIP_EXTRA_INDEX_URL can name the index of its CPU build.
@@ -42,7 +44,7 @@ PEER := .venv-peer/bin
 	touch $@
 
 parity: .venv-peer/installed
-	$(PEER)/pytest --quiet --numprocesses 2 --dist loadfile parity
+	$(PEER)/pytest --quiet --numprocesses 2 --dist loadfile parity $(QUICK)
 
 parity-full: .venv-peer/installed
 	$(PEER)/pytest --quiet --capture no --full parity/test_published.py parity/test_training.py parity/test_methods.py parity/test_bart.py

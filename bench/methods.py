@@ -24,7 +24,7 @@ OWN = {
 TASKS = {  # preset, training file, evaluation file or share, metric and encoding
     "TREC": ("classify", "trec/TREC.train.all", "trec/TREC.test.all", "accuracy", "latin-1"),
     "CR": ("classify", "cr/custrev.all", 0.3, "accuracy", "utf-8"),
-    "WNUT-17": ("tag", "wnut17/wnut17train.conll", "wnut17/emerging.dev.conll", "f1", "utf-8"),
+    "POS": ("tag", "ud_ewt/en_ewt-ud-dev.conllu.gz", "ud_ewt/en_ewt-ud-test.conllu.gz", "accuracy", "utf-8"),
 }
 
 

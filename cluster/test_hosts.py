@@ -71,6 +71,7 @@ def test_two_hosts_of_two_devices_with_fsdp_match_one_device(small, labelled, tr
     assert job.output[1] == ""
 
 
+@pytest.mark.slow
 def test_sigterm_to_any_host_saves_one_step_and_the_run_moves_from_4_devices_to_1_to_2(long, tmp_path):
     run, command = tmp_path / "run", ["train", "roberta", *arguments(long), f"out={tmp_path / 'run'}"]
     job = Job(*command, "hardware.fsdp=2", devices=2)
@@ -94,6 +95,7 @@ def test_sigterm_to_any_host_saves_one_step_and_the_run_moves_from_4_devices_to_
     assert losses(run) == pytest.approx(losses(unbroken), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_kills_in_and_between_saves_lose_nothing_and_block_nothing(long, tmp_path):
     command = ["train", "fast", *arguments(long | {"steps": 120}), "hardware.fsdp=2"]
     Job(*command, f"out={tmp_path / 'unbroken'}").succeed()
@@ -108,6 +110,7 @@ def test_kills_in_and_between_saves_lose_nothing_and_block_nothing(long, tmp_pat
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["100", "120"]
 
 
+@pytest.mark.slow
 def test_hosts_that_share_only_a_bucket_split_the_shards_and_train_there(small, bucket, tmp_path):
     (tmp_path / "text").write_text("\n\n".join(make_documents(3000)))
     upload(tmp_path / "text", bucket / "text")
@@ -184,6 +187,7 @@ def test_sigterm_before_the_first_step_ends_all_hosts(small, tmp_path):
     assert job.finish().statuses == [130, 130], job.errors
 
 
+@pytest.mark.slow
 def test_two_hosts_self_train_into_a_bucket(trained, labelled, text, bucket):
     settings = {"init": trained, "bank.encoder": trained, "data.train": labelled["classify"], "data.bank": text}
     settings |= {"data.per_class": 3, "select.count": 60, "select.sift": 2, "steps": 40, "optimizer.lr": 3e-3}

@@ -124,6 +124,7 @@ def test_a_dry_run_asks_for_a_task_for_each_gpu(tmp_path):
     assert shlex.split(words[-1]) == ["plm", *AWKWARD]
 
 
+@pytest.mark.slow
 def test_two_tasks_train_one_run(box, small):
     (port,) = free_ports(1)
     box.environment |= {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}

@@ -173,6 +173,7 @@ def test_relaunch_takes_over_a_running_job_and_ends_when_it_is_stopped(box):
     assert not list(box.folder.glob("cache/*/*"))
 
 
+@pytest.mark.slow
 def test_a_real_run_finishes_after_a_pre_emption(box, small):
     box.program("installed-plm", f'exec {shlex.quote(PLM)} "$@"')
     run = box.folder / "run"

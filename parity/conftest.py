@@ -22,7 +22,9 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "model" in metafunc.fixturenames:
-        small = ["bert", "roberta", "xlm-roberta", "modernbert", "distilbert"]
+        trains = not {"text", "task"}.isdisjoint(metafunc.fixturenames)
+        small = ["bert", "roberta", "modernbert"]
+        small += [pytest.param(name, marks=[pytest.mark.slow] * trains) for name in ("xlm-roberta", "distilbert")]
         full = ["bert-base-uncased", "bert-base-chinese", "roberta-base", "xlm-roberta-base"]
         full += ["answerdotai/ModernBERT-base", "sentence-transformers/all-MiniLM-L6-v2"]
         metafunc.parametrize(

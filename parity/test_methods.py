@@ -58,6 +58,7 @@ def test_electras_two_networks_import(tmp_path):
     assert max(differences) < 1e-4
 
 
+@pytest.mark.slow
 def test_electras_two_networks_and_its_tasks_export(text, tmp_path):
     from support import make_records, write_jsonl
 

@@ -116,6 +116,7 @@ def test_the_preset_has_the_papers_schedule():
     assert learning_rate(config.optimizer, 10_000, config.steps) == 1e-4
 
 
+@pytest.mark.slow
 def test_one_run_grows_longer_and_resumes_across_the_change(numbered, tmp_path, monkeypatch):
     overrides = numbered | {"phases": [{"until": 0.5, "seq_len": 16}], "batch_size": 8, "checkpoint.keep_every": 2}
     run = plm_jax.train("bert", **overrides, out=tmp_path / "run")

@@ -48,6 +48,7 @@ def test_killed_and_interrupted_runs_end_bit_for_bit_as_an_unbroken_one(long, un
     assert_identical(run, unbroken)
 
 
+@pytest.mark.slow
 def test_a_sharded_run_follows_one_device_and_resumes_on_it(small, tmp_path):
     overrides = small | {"batch_size": 10, "checkpoint.keep_every": 3}
     single = plm_jax.train("fast", **overrides, out=tmp_path / "single")

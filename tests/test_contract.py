@@ -45,6 +45,8 @@ COVERED |= {
 }
 CASES = [(name, style) for name in objectives() for style in ("classic", "modern") if (name, style) not in COVERED]
 CASES += [("elmo", "elmo"), ("choice", "gpt2")]
+SLOW = {"structbert", "electra", "elmo", "kepler", "dialogue", "uniter", "km-bart", "sase", "choice", "span", "regress"}
+CASES = [pytest.param(case, marks=[pytest.mark.slow] * (case[0] in SLOW)) for case in CASES]
 SLOW_LEARNERS = dict.fromkeys(("mlm", "bert", "structbert", "electra", "kepler", "choice", "classify"), 800)  # steps
 OWN_FILES = {"kepler": write_graph, "uniter": write_scenes, "km-bart": write_scenes}
 OWN_FILES["dialogue"] = lambda folder: {"data.train": write_jsonl(folder / "chats.jsonl", make_conversations(600))}

@@ -145,6 +145,7 @@ def test_roles_and_contents():
     assert role_numbers(turns) == [2, 0, 1]
 
 
+@pytest.mark.slow
 def test_the_result_scores_coherence_and_fine_tunes(chats, tmp_path):
     changes = {"steps": 900, "batch_size": 32, "optimizer.lr": 5e-3, "log.every": 100}
     model = plm_jax.load(run := plm_jax.train("dialogue", **chats | changes, out=tmp_path / "run"))

@@ -45,6 +45,7 @@ def test_the_presets_have_the_papers_sizes(preset, generator, parameters):
     assert ((own.layers, own.width, own.heads, own.mlp_width), objective.arch.parameters) == (generator, parameters)
 
 
+@pytest.mark.slow
 def test_only_the_shared_embeddings_feel_both_losses(narrow):
     setup = experiment(narrow, "electra")
     batch = batch_at(setup, 1)
@@ -130,6 +131,7 @@ def test_both_networks_export_and_import(run, narrow, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_task_takes_the_discriminator_and_pre_training_can_follow(run, labelled, text, tmp_path):
     settings = {"data.train": labelled["classify"], "steps": 1, "optimizer.lr": 1e-30}
     tuned = plm_jax.train("classify", init=run, **settings, out=tmp_path / "run")

@@ -127,6 +127,7 @@ def test_the_sampled_loss_estimates_the_full_one():
     assert float(sampled) == pytest.approx(float(full), abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "frozen"), [("classify", True), ("tag", False)])
 def test_a_task_learns_its_own_mix_over_a_frozen_or_tuned_network(run, labelled, tmp_path, task, frozen):
     tuned = plm_jax.train(
@@ -140,6 +141,7 @@ def test_a_task_learns_its_own_mix_over_a_frozen_or_tuned_network(run, labelled,
     assert plm_jax.load(tuned).evaluate()["accuracy"] > (0.5 if frozen else 0.9)
 
 
+@pytest.mark.slow
 def test_published_weights_go_on_training_with_a_new_vocabulary(published, text, labelled, tmp_path):
     with pytest.raises(UserError, match="has no softmax"):
         plm_jax.load(published).evaluate(text)

@@ -75,6 +75,7 @@ def test_json_past_pythons_limits(value, tmp_path):
         plm_jax.prepare("fast", data={"train": tmp_path})
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_small_files(tmp_path):
     (text := tmp_path / "text").mkdir()
     for number in range(100_000):

@@ -26,11 +26,11 @@ from support import (
 
 ROOT = Path(__file__).parents[1]
 # The others show no command, or launch jobs, which cluster/ does, or repeat measurements.
-PAGES = [
-    "README.md",
-    *(f"docs/{name}.md" for name in ["training", "reports", "methods", "graphs", "regions", "dialogue"]),
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ["training", "reports", "scaling", "tasks", "models", "graphs"])]
+PAGES += [
+    pytest.param(f"docs/{name}.md", marks=pytest.mark.slow)
+    for name in ["methods", "regions", "dialogue", "self-training"]
 ]
-PAGES += [f"docs/{name}.md" for name in ["scaling", "tasks", "self-training", "models"]]
 ENCODERS = ["MODEL", "a", "b", "c", "roberta-base", "bert-base-cased", "facebook/bart-base"]
 ENCODERS += ["sentence-transformers/all-MiniLM-L6-v2"]
 METHODS = {"gpt2": "gpt", "elmo_folder": "elmo", "DISCRIMINATOR": "electra", "bert-base-uncased": "bert"}
