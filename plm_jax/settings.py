@@ -164,7 +164,7 @@ class OptimizerSettings(Settings):
     lr: PositiveFloat = 1e-4  # the peak rate; a task derives it from the width
     # that `lr` is meant for; a smaller batch lowers `lr` by the root of the ratio. Setting `lr` unsets it
     lr_batch_size: PositiveInt | None = None
-    muon_scale: PositiveFloat = 12  # Muon's rate as a multiple of `lr`; `structbert` takes 3 and `electra` 1
+    muon_scale: PositiveFloat = 12  # Muon's rate as a multiple of `lr`; `structbert` takes 3 and `electra` 4
     muon_decay: Annotated[float, Field(ge=0)] = 0  # further weight decay of Muon's matrices, at Muon's rate
     fit_rates: bool = False  # from scratch: suits `lr`, `muon_scale` and `muon_decay` to the run, unless given
     warmup: Share = 0.06  # the share of the run with a linear rise

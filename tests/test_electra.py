@@ -161,4 +161,4 @@ def test_muon_is_gentler_with_a_discriminator_unless_told_otherwise(small):
     def scale(**overrides):
         return experiment(small | {"objective.name": "electra"} | overrides).config.optimizer.muon_scale
 
-    assert (scale(), scale(optimizer={"muon_scale": 12})) == (1, 12)
+    assert (scale(), scale(optimizer={"muon_scale": 12})) == (4, 12)

@@ -47,7 +47,7 @@ class ElectraSettings(RobertaSettings):
 class Electra(Roberta):
     Settings: ClassVar[type[Settings]] = ElectraSettings
     held_out_keeps: ClassVar[tuple[str, ...]] = ("discriminator_weight",)
-    muon_scale: ClassVar[float | None] = 1  # at the usual 12 the discriminator collapses to a constant
+    muon_scale: ClassVar[float | None] = 4  # at 1 the discriminator is slow to start, and at 12 it can collapse
     companion_key: ClassVar[str | None] = "generator"
 
     @classmethod
