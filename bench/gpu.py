@@ -21,7 +21,11 @@ import step
 
 BASE = {"method": "roberta", "layers": 12, "width": 768, "rows": 128, "length": 512}
 GPT2 = BASE | {"method": "gpt", "rows": 32, "length": 1024, "vocabulary": 50_257}
-FUSED = {"model.attention_dropout": 0, "hardware.attention": "cudnn"}  # or a failed trial would fall back to XLA
+FUSED = {
+    "model.attention_dropout": 0,
+    "hardware.attention": "cudnn",  # or a failed trial would fall back to XLA
+    "hardware.micro_batch": 128,  # the whole batch at once, as the peer has it
+}
 PLAIN = FUSED, {"attention_probs_dropout_prob": 0}
 NO_DROPOUT = (
     FUSED | {"model.style": "gpt2", "model.dropout": 0},
@@ -64,8 +68,8 @@ def tokens_per_second(name, side):
         wait_for_the_gpu()
     for count in WARM_UP_STEPS, TIMED_STEPS:
         began = time.perf_counter()
-        for _ in range(count):
-            one()
+        for left in reversed(range(count)):
+            one(wait=not left)  # as in training, the next step is sent while this one runs
     return TIMED_STEPS * shape["rows"] * shape["length"] / (time.perf_counter() - began)
 
 

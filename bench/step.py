@@ -89,11 +89,12 @@ def ours(**case):
     compiling, state = trainer.compile(), trainer.initial_state(0)
     compiling.result()
 
-    def step():
+    def step(wait=True):
         nonlocal state
         state, outcome = trainer.step(state, batch, np.float32(1e-4), np.float32(0))
         heap.release_gaps()
-        jax.block_until_ready((state, outcome))
+        if wait:
+            jax.block_until_ready((state, outcome))
 
     return step
 
@@ -110,13 +111,14 @@ def peer(method, layers, width, rows, precision, compiled, length=LENGTH, vocabu
     adamw = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     forward = torch.compile(model, backend=compiled if callable(compiled) else "inductor") if compiled else model
 
-    def step():
+    def step(wait=True):
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bfloat16"):
             loss = forward()
         loss.backward()
         adamw.step()
         adamw.zero_grad()
-        loss.item()
+        if wait:
+            loss.item()
 
     return step
 
