@@ -63,8 +63,8 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
         config = _for_new_model(config, request, kind.from_scratch(config))
     if is_task or config.init:  # the fitted decay would wear trained weights away
         config = settled(config)
-    if kind.muon_scale and "optimizer.muon_scale" not in request.origins:
-        config = config.with_optimizer(muon_scale=float(kind.muon_scale))
+    if own_scale := "optimizer.muon_scale" not in request.origins and kind.muon_scale:
+        config = config.with_optimizer(muon_scale=float(own_scale))
     if folder and not (is_task or config.steps or config.epochs or config.time):
         raise UserError("Say how long to train, with steps=, epochs= or time=.")
     if is_task and config.time:
@@ -99,6 +99,8 @@ def settle(request: Request, folder: RunFolder | None) -> tuple[Config, Origin |
         config = _inherit(config, request, model, lacks_words)
     if own or config.branch:
         config = going_on(config, request.typed, model.config.optimizer, model.arch.width, is_own=bool(own))
+    if own and own_scale:  # the objective's default is for new runs
+        config = config.with_optimizer(muon_scale=model.config.optimizer.muon_scale)
     kind.check(model.arch, model.tokenizer.vocabulary)
     config, companion = _with_inherited_settings(config, request, model, is_own=bool(own))
     if own and not is_task:  # a task's settings are complete only once its files are read

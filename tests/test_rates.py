@@ -92,3 +92,12 @@ def test_a_run_whose_record_has_no_fitted_rates_goes_on_with_its_own(small, tmp_
         plm_jax.train("fast", **small | {"steps": 8}, optimizer={"muon_decay": 0.1}, out=run)
     plm_jax.train("fast", **small | {"steps": 8}, out=run)
     assert (logged(run)[-1]["step"], rates(run).muon_scale, rates(run).muon_decay) == (8, 12, 0)
+
+
+def test_a_run_goes_on_when_its_objective_gets_another_muon_rate(small, tmp_path, monkeypatch):
+    settings = small | {"objective.name": "electra", "out": tmp_path / "run"}
+    with monkeypatch.context() as patch:
+        patch.setattr("plm_jax.objectives.electra.Electra.muon_scale", 1)
+        plm_jax.train("fast", **settings)
+    run = plm_jax.train("fast", **settings | {"steps": 8})
+    assert (logged(run)[-1]["step"], rates(run).muon_scale) == (8, 1)
