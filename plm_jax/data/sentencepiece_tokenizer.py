@@ -73,9 +73,9 @@ class SentencePieceTokenizer(Tokenizer):
         if not self.is_plain_bpe or any(b" " in surface[1:] for surface in self.surfaces):
             return super().encode_sentences(documents)
         texts = pa.array(self._opened(documents), pa.large_string())
-        if texts.nbytes > _REPEATING_BYTES * (len(texts) + pc.count_substring(texts, " ").to_numpy().sum()):
-            return super().encode_sentences(documents)
         words = pc.split_pattern(pc.replace_substring(texts, " ", "\n "), "\n")
+        if texts.nbytes > _REPEATING_BYTES * len(words.values):
+            return super().encode_sentences(documents)
         coded = words.values.dictionary_encode()
         ids = pa.array(self._glued.encode(coded.dictionary.to_pylist()), pa.large_list(pa.int32())).take(coded.indices)
         flat, edges = ids.values.to_numpy(), ids.offsets.take(words.offsets).to_pylist()
